@@ -1,0 +1,21 @@
+# Everything that needs neither MPI, CUDA nor LibTorch.
+add_library(tpload_core SHARED)
+set_target_properties(tpload_core PROPERTIES UNITY_BUILD_MODE GROUP BUILD_RPATH "$ORIGIN")
+target_include_directories(tpload_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(tpload_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(tpload_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads
+                                  PRIVATE ${CMAKE_DL_LIBS})
+
+# Under CMAKE_UNITY_BUILD, each part is compiled as one file.
+function(add_part part)
+  list(TRANSFORM ARGN PREPEND ${part}/ OUTPUT_VARIABLE sources)
+  target_sources(tpload_core PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${part})
+endfunction()
+
+add_part(core arithmetic.cpp box.cpp byte_size.cpp dtype.cpp json.cpp text.cpp view.cpp wire.cpp)
+
+if(TPLOAD_WITH_MPI)
+  add_subdirectory(transport/mpi)
+endif()
+add_subdirectory(device/cuda)
