@@ -14,6 +14,14 @@ function(add_part part)
 endfunction()
 
 add_part(core arithmetic.cpp box.cpp byte_size.cpp dtype.cpp json.cpp text.cpp view.cpp wire.cpp)
+add_part(device cast.cpp copy.cpp host_device.cpp host_memory.cpp worker_pool.cpp)
+
+# Casts follow the torch that we are built against, and its rounding from fp64 has changed.
+if(LibTorch_VERSION AND LibTorch_VERSION VERSION_LESS 2.14)
+  target_compile_definitions(tpload_core PRIVATE TPLOAD_FP64_ROUNDS_ONCE=false)
+else()
+  target_compile_definitions(tpload_core PRIVATE TPLOAD_FP64_ROUNDS_ONCE=true)
+endif()
 
 if(TPLOAD_WITH_MPI)
   add_subdirectory(transport/mpi)

@@ -113,8 +113,9 @@ void JsonField<Value>::reject(std::string_view reason) const {
 template <class Value>
 void JsonField<Value>::expect(bool holds, std::string_view what) const {
   if (holds) return;
-  reject(cat("expected ", what, ", found ",
-             value_->is_structured() ? cat("an ", value_->type_name()) : in_quotes(value_->dump())));
+  reject(
+      cat("expected ", what, ", found ",
+          value_->is_structured() ? cat("an ", value_->type_name()) : in_quotes(value_->dump())));
 }
 
 template <class Value>

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+
+#include "core/dtype.h"
+
+namespace tpload {
+
+/// Whether a finite value of `from` can become infinite in `to`.
+constexpr bool can_overflow(DType from, DType to) {
+  return from != to && is_castable(from) && from != DType::float16 &&
+         (to == DType::float16 || width(to) < width(from));
+}
+
+/// Casts `count` adjacent elements to the bits that `torch.Tensor.to` gives. The dtypes differ and
+/// are castable; the pointers need no alignment. False if a finite value became infinite.
+bool cast_run(DType from, const std::byte* source, DType to, std::byte* target, int64_t count);
+
+/// The same without vector instructions.
+bool cast_run_portably(DType from, const std::byte* source, DType to, std::byte* target,
+                       int64_t count);
+
+}  // namespace tpload

@@ -1,0 +1,124 @@
+#include "device/copy.h"
+
+#include <array>
+#include <cstring>
+
+#include "device/cast.h"
+
+namespace tpload {
+namespace {
+
+struct Axis {
+  int64_t extent = 1;
+  int64_t from_stride = 0;
+  int64_t to_stride = 0;
+};
+
+/// A copy's axes, outermost first, with neighbours merged wherever both sides allow it.
+struct Loops {
+  std::array<Axis, Dims::kMost> axes;
+  int count = 0;
+
+  Loops(const View& from, const View& to) {
+    for (int axis = 0; axis < from.box.ndim(); ++axis) {
+      const Axis next{from.box.shape[axis], from.strides[axis], to.strides[axis]};
+      if (next.extent == 1) continue;
+      if (count > 0 && axes[count - 1].from_stride == next.from_stride * next.extent &&
+          axes[count - 1].to_stride == next.to_stride * next.extent) {
+        axes[count - 1] = {axes[count - 1].extent * next.extent, next.from_stride, next.to_stride};
+      } else {
+        axes[count++] = next;
+      }
+    }
+    if (count == 0) axes[count++] = {1, width(from.dtype), width(to.dtype)};
+  }
+};
+
+template <std::size_t Width>
+void copy_spaced(const std::byte* source, std::byte* target, const Axis& axis) {
+  for (int64_t i = 0; i < axis.extent; ++i) {
+    std::memcpy(target + i * axis.to_stride, source + i * axis.from_stride, Width);
+  }
+}
+
+void copy_line(const std::byte* source, std::byte* target, const Axis& axis, int64_t element) {
+  if (axis.from_stride == element && axis.to_stride == element) {
+    std::memcpy(target, source, axis.extent * element);
+  } else if (element == 1) {
+    copy_spaced<1>(source, target, axis);
+  } else if (element == 2) {
+    copy_spaced<2>(source, target, axis);
+  } else if (element == 4) {
+    copy_spaced<4>(source, target, axis);
+  } else {
+    copy_spaced<8>(source, target, axis);
+  }
+}
+
+constexpr int64_t kBatch = 512;
+using Batch = std::array<std::byte, kBatch * sizeof(double)>;
+
+bool cast_line(DType from, const std::byte* source, DType to, std::byte* target, const Axis& axis) {
+  if (axis.from_stride == width(from) && axis.to_stride == width(to)) {
+    return cast_run(from, source, to, target, axis.extent);
+  }
+  Batch packed;
+  Batch cast;
+  bool finite = true;
+  for (int64_t done = 0; done < axis.extent; done += kBatch) {
+    const int64_t count = std::min(kBatch, axis.extent - done);
+    copy_line(source + done * axis.from_stride, packed.data(),
+              {count, axis.from_stride, width(from)}, width(from));
+    finite &= cast_run(from, packed.data(), to, cast.data(), count);
+    copy_line(cast.data(), target + done * axis.to_stride, {count, width(to), axis.to_stride},
+              width(to));
+  }
+  return finite;
+}
+
+bool copy_axis(const Loops& loops, int depth, DType from, const std::byte* source, DType to,
+               std::byte* target) {
+  const Axis& axis = loops.axes[depth];
+  if (depth + 1 == loops.count) {
+    if (from != to) return cast_line(from, source, to, target, axis);
+    copy_line(source, target, axis, width(from));
+    return true;
+  }
+  bool finite = true;
+  for (int64_t i = 0; i < axis.extent; ++i) {
+    finite &= copy_axis(loops, depth + 1, from, source + i * axis.from_stride, to,
+                        target + i * axis.to_stride);
+  }
+  return finite;
+}
+
+}  // namespace
+
+bool copy_elements(const Memory& from, const Memory& to) {
+  if (from.view.box.elements() == 0) return true;
+  return copy_axis(Loops(from.view, to.view), 0, from.view.dtype, from.data(), to.view.dtype,
+                   to.data());
+}
+
+bool stays_finite(const Memory& from, DType to) {
+  const DType dtype = from.view.dtype;
+  if (!can_overflow(dtype, to)) return true;
+  const int64_t elements = from.view.box.elements();
+  Batch discarded;
+  for (int64_t done = 0; done < elements; done += kBatch) {
+    const int64_t count = std::min(kBatch, elements - done);
+    if (!cast_run(dtype, from.data() + done * width(dtype), to, discarded.data(), count)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Error overflow_error(const std::string& tensor, DType to) {
+  return failure("tensor ", in_quotes(tensor), " holds a value too large for ", to,
+                 ", which would become infinite; keep its module wider with --keep-fp32",
+                 to == DType::float16 ? ", load with --dtype bf16" : "",
+                 ", or accept that with --allow-overflow");
+}
+
+}  // namespace tpload

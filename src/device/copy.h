@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "core/errors.h"
+#include "core/view.h"
+
+namespace tpload {
+
+/// Copies between two views of host memory, of equal shape, casting if their dtypes differ. False
+/// if a finite value became infinite.
+bool copy_elements(const Memory& from, const Memory& to);
+
+/// Whether a cast of this dense host memory would keep every finite value finite.
+bool stays_finite(const Memory& from, DType to);
+
+Error overflow_error(const std::string& tensor, DType to);
+
+}  // namespace tpload

@@ -1,0 +1,120 @@
+#include "device/worker_pool.h"
+
+#include <sched.h>
+
+#include <atomic>
+#include <chrono>
+
+namespace tpload {
+
+struct WorkerPool::Batch {
+  Task task;
+  std::size_t count = 0;
+  std::size_t started = 0;
+  std::size_t ended = 0;
+  std::exception_ptr error;
+  std::atomic<bool> failed = false;  ///< Set after `error`, which then never changes.
+  std::atomic<bool> done = false;
+};
+
+class WorkerPool::BatchPending final : public Pending {
+ public:
+  explicit BatchPending(std::shared_ptr<Batch> batch) : batch_(std::move(batch)) {}
+
+  bool done() override {
+    const bool done = batch_->done;
+    if (batch_->failed) std::rethrow_exception(batch_->error);
+    return done;
+  }
+
+ private:
+  std::shared_ptr<Batch> batch_;
+};
+
+WorkerPool::WorkerPool(int threads, const std::vector<int>& cpus) {
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  for (const int cpu : cpus) CPU_SET(cpu, &allowed);
+  try {
+    for (int worker = 0; worker < threads; ++worker) {
+      threads_.emplace_back([this, worker, allowed] {
+        // A refusal only costs speed.
+        if (CPU_COUNT(&allowed) > 0) sched_setaffinity(0, sizeof allowed, &allowed);
+        work(worker);
+      });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+WorkerPool::~WorkerPool() { stop(); }
+
+void WorkerPool::stop() noexcept {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  task_queued_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+PendingPtr WorkerPool::run(std::size_t count, Task task, Priority priority) {
+  if (count == 0) return nullptr;
+  auto batch = std::make_shared<Batch>();
+  batch->task = std::move(task);
+  batch->count = count;
+  {
+    const std::lock_guard lock(mutex_);
+    queues_[static_cast<std::size_t>(priority)].push_back(batch);
+  }
+  task_queued_.notify_all();
+  return std::make_unique<BatchPending>(std::move(batch));
+}
+
+void WorkerPool::work(int worker) {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    task_queued_.wait(lock,
+                      [&] { return stopping_ || !queues_[0].empty() || !queues_[1].empty(); });
+    if (stopping_) return;
+    auto& queue = queues_[queues_[0].empty() ? 1 : 0];
+    const std::shared_ptr<Batch> batch = queue.front();
+    const std::size_t index = batch->started++;
+    if (batch->started == batch->count) queue.pop_front();
+    ++running_;
+    lock.unlock();
+    std::exception_ptr error;
+    try {
+      if (!batch->failed) batch->task(index, worker);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    lock.lock();
+    --running_;
+    if (error && !batch->failed) {
+      batch->error = error;
+      batch->failed = true;
+    }
+    batch->done = ++batch->ended == batch->count;
+    news_ |= batch->done || batch->failed;
+    if (batch->done || batch->failed || cancelling_) batch_ended_.notify_one();
+  }
+}
+
+void WorkerPool::wait(double seconds) {
+  std::unique_lock lock(mutex_);
+  batch_ended_.wait_for(lock, std::chrono::duration<double>(seconds), [&] { return news_; });
+  news_ = false;
+}
+
+void WorkerPool::cancel() noexcept {
+  std::unique_lock lock(mutex_);
+  for (auto& queue : queues_) queue.clear();
+  cancelling_ = true;
+  batch_ended_.wait(lock, [&] { return running_ == 0; });
+  cancelling_ = false;
+}
+
+}  // namespace tpload
