@@ -1,0 +1,116 @@
+#include "device/cuda/handles.h"
+
+#include <sys/mman.h>
+
+#include "core/byte_size.h"
+#include "core/errors.h"
+
+namespace tpload {
+namespace {
+
+/// The runtime remembers its last error, and torch would report it as its own.
+cudaError_t forgotten(cudaError_t code) {
+  if (code != cudaSuccess) cudaGetLastError();
+  return code;
+}
+
+/// For destructors and the clean-up after a failure.
+template <class Call>
+cudaError_t call_without_throwing(int device, const Call& call) noexcept {
+  try {
+    const DeviceGuard guard(device);
+    return forgotten(call());
+  } catch (const std::exception&) {
+    return cudaErrorUnknown;
+  }
+}
+
+std::string_view remedy_for(cudaError_t code) {
+  switch (code) {
+    case cudaErrorMemoryAllocation:
+      return "free memory on this GPU, or use more ranks";
+    case cudaErrorInsufficientDriver:
+      return "update the NVIDIA driver, or build against a torch for an older CUDA";
+    case cudaErrorDevicesUnavailable:
+      return "another process holds this GPU in exclusive mode; give each rank its own";
+    default:
+      return "check this GPU with nvidia-smi, or load with --device cpu";
+  }
+}
+
+Buffer touched_pages(std::size_t bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  Buffer buffer(static_cast<std::byte*>(pages), [bytes](std::byte* data) { munmap(data, bytes); });
+  madvise(pages, bytes, MADV_HUGEPAGE);  // Only advice: small pages work too.
+  for (std::size_t offset = 0; offset < bytes; offset += 4 * kKiB) buffer.get()[offset] = {};
+  return buffer;
+}
+
+}  // namespace
+
+void check_cuda(cudaError_t code, std::string_view call) {
+  if (forgotten(code) == cudaSuccess) return;
+  throw failure(call, " failed: ", cudaGetErrorString(code), "; ", remedy_for(code));
+}
+
+Event::Event(int device) : device_(device) {
+  const DeviceGuard guard(device_);
+  check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+}
+
+Event::Event(int device, cudaStream_t stream) : Event(device) {
+  const DeviceGuard guard(device_);
+  check_cuda(cudaEventRecord(event_, stream), "cudaEventRecord");
+}
+
+Event::~Event() {
+  call_without_throwing(device_, [&] { return cudaEventDestroy(event_); });
+}
+
+bool Event::done() {
+  if (done_) return true;
+  const DeviceGuard guard(device_);
+  const cudaError_t code = forgotten(cudaEventQuery(event_));
+  if (code == cudaErrorNotReady) return false;
+  check_cuda(code, "work on the GPU");
+  done_ = true;
+  return true;
+}
+
+Stream::Stream(int device) : device_(device) {
+  const DeviceGuard guard(device_);
+  check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking),
+             "cudaStreamCreateWithFlags");
+}
+
+Stream::~Stream() {
+  call_without_throwing(device_, [&] { return cudaStreamDestroy(stream_); });
+}
+
+void Stream::wait_for(const Event& event) const {
+  const DeviceGuard guard(device_);
+  check_cuda(cudaStreamWaitEvent(stream_, event.get(), 0), "cudaStreamWaitEvent");
+}
+
+bool Stream::is_idle() const noexcept {
+  return call_without_throwing(device_, [&] { return cudaStreamQuery(stream_); }) !=
+         cudaErrorNotReady;
+}
+
+// Registering pages that are already touched is faster than cudaMallocHost.
+Buffer pinned_buffer(int device, int64_t bytes) {
+  if (bytes == 0) return {};
+  const Buffer pages = touched_pages(bytes);
+  const DeviceGuard guard(device);
+  const cudaError_t code = forgotten(cudaHostRegister(pages.get(), bytes, cudaHostRegisterDefault));
+  if (code != cudaSuccess) {
+    throw failure("cannot pin ", format_byte_size(bytes),
+                  " of host memory: ", cudaGetErrorString(code), "; lower --staging");
+  }
+  return {pages.get(), [device, pages](std::byte* data) {
+            call_without_throwing(device, [&] { return cudaHostUnregister(data); });
+          }};
+}
+
+}  // namespace tpload

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string_view>
+
+#include "device/cuda/tensor_ops.h"
+#include "device/device.h"
+
+// Owners of the CUDA runtime's resources. Each selects its own device for every call.
+
+namespace tpload {
+
+/// Throws unless `code` is cudaSuccess.
+void check_cuda(cudaError_t code, std::string_view call);
+
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : previous_(tensor_ops::enter_device(device)) {}
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard() { tensor_ops::leave_device(previous_); }
+
+ private:
+  int previous_;
+};
+
+/// Done once all that was queued on a stream before it has run.
+class Event final : public Pending {
+ public:
+  Event(int device, cudaStream_t stream);
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() override;
+
+  cudaEvent_t get() const { return event_; }
+  bool done() override;
+
+ private:
+  explicit Event(int device);
+
+  int device_;
+  cudaEvent_t event_ = nullptr;
+  bool done_ = false;
+};
+
+/// A stream that does not synchronise with the default one.
+class Stream {
+ public:
+  explicit Stream(int device);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  cudaStream_t get() const { return stream_; }
+  PendingPtr mark() const { return std::make_unique<Event>(device_, stream_); }
+
+  /// Later work on this stream waits for the event; the host does not.
+  void wait_for(const Event& event) const;
+
+  /// Whether nothing more will run: the work is done, or an error has ended it.
+  bool is_idle() const noexcept;
+
+ private:
+  int device_;
+  cudaStream_t stream_ = nullptr;
+};
+
+/// Page-aligned host memory that `device` can copy from and to asynchronously.
+Buffer pinned_buffer(int device, int64_t bytes);
+
+}  // namespace tpload
