@@ -1,0 +1,24 @@
+# The route without root:
+#   conda env create -f environment.yml && conda activate tpload && launch/quickstart.sh
+name: tpload
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake >=3.22
+  - ninja
+  - ccache
+  - openmpi
+  - nlohmann_json >=3.10
+  - cli11 >=2.1
+  - xxhash
+  - python >=3.10
+  - pip
+  - pytorch >=2.11
+  - numpy
+  - safetensors
+  # For tests/run.sh.
+  - gtest
+  - gmock

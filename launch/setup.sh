@@ -1,0 +1,125 @@
+#!/usr/bin/env bash
+# Installs what is missing, makes .venv, and builds in build/. Safe to run again.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# shellcheck source=launch/apt.sh
+source launch/apt.sh
+
+usage="usage: launch/setup.sh [--tests] [-DCMAKE_OPTION=VALUE ...]"
+with_tests=false
+cmake_options=()
+for argument in "$@"; do
+  case $argument in
+    --tests) with_tests=true ;;
+    -D*) cmake_options+=("$argument") ;;
+    -h | --help) echo "$usage" && exit 0 ;;
+    *) echo "$usage" >&2 && exit 2 ;;
+  esac
+done
+
+say() { echo "setup: $*"; }
+
+has_header() {
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
+    "${CXX:-c++}" ${CONDA_PREFIX:+"-I$CONDA_PREFIX/include"} -x c++ -E - &>/dev/null
+}
+
+has_python_headers() {
+  "$1" -c 'import os, sys, sysconfig
+sys.exit(not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")))' 2>/dev/null
+}
+
+# Prints the folder that holds a torch new enough for us. Metadata, because importing takes seconds.
+torch_folder() {
+  "$1" -c 'import importlib.metadata, sys
+torch = importlib.metadata.distribution("torch")
+if tuple(int(part) for part in torch.version.split(".")[:2]) < (2, 11):
+    sys.exit(1)
+print(torch.locate_file(""))' 2>/dev/null
+}
+
+# An interpreter that already has torch saves a download of several gigabytes.
+base_python() {
+  local candidate
+  for candidate in python3 python /usr/bin/python3; do
+    if torch_folder "$candidate" >/dev/null; then echo "$candidate" && return; fi
+  done
+  echo python3
+}
+
+# Looks for the tools themselves, so that a site's modules or a conda environment count too.
+install_system_packages() {
+  local missing=()
+  has_program "${CXX:-c++}" || missing+=(g++)
+  has_program cmake || missing+=(cmake)
+  has_program ninja || missing+=(ninja-build)
+  has_program mpicxx || missing+=(libopenmpi-dev)
+  has_program mpirun || missing+=(openmpi-bin)
+  "$python" -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3-venv)
+  has_python_headers "$python" || missing+=(python3-dev)
+  has_header nlohmann/json.hpp || missing+=(nlohmann-json3-dev)
+  has_header CLI/CLI.hpp || missing+=(libcli11-dev)
+  has_header xxhash.h || missing+=(libxxhash-dev)
+  if $with_tests; then
+    has_header gtest/gtest.h || missing+=(libgtest-dev)
+    has_header gmock/gmock.h || missing+=(libgmock-dev)
+  fi
+  # ccache only saves time, so its absence alone never stops a user without root.
+  if ! has_program ccache && can_use_apt; then missing+=(ccache); fi
+
+  if ((${#missing[@]} == 0)); then
+    say "using the compiler, MPI and libraries that are already installed"
+  elif can_use_apt; then
+    apt_install "${missing[@]}"
+  else
+    cat >&2 <<END
+setup: missing: ${missing[*]}
+Installing them needs apt-get, and root or sudo. Two routes need neither:
+  conda-forge:     conda env create -f environment.yml && conda activate tpload, then run this again
+  a site's modules: load a compiler, CMake and MPI, then
+                   cmake -S . -B build -DPython_EXECUTABLE=PYTHON_WITH_TORCH && cmake --build build
+END
+    exit 1
+  fi
+}
+
+make_venv() {
+  if ! .venv/bin/python -c 'import pip' 2>/dev/null; then
+    say "making .venv with $("$python" --version)"
+    "$python" -m venv .venv
+  fi
+  local folder
+  if folder=$(torch_folder .venv/bin/python); then
+    say "using the torch in $folder"
+  elif folder=$(torch_folder "$python") &&
+    [[ $("$python" --version) == "$(.venv/bin/python --version)" ]]; then
+    say "reusing the torch in $folder"
+    # Unlike --system-site-packages, a .pth file also reaches a torch in another environment.
+    echo "$folder" >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
+  else
+    say "installing torch into .venv (several gigabytes)"
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check 'torch>=2.11'
+  fi
+
+  local packages=(numpy safetensors)
+  if $with_tests; then packages+=(transformers accelerate pytest pytest-xdist); fi
+  say "installing into .venv whichever are missing of: ${packages[*]}"
+  .venv/bin/python -m pip install --quiet --disable-pip-version-check "${packages[@]}"
+}
+
+build() {
+  local options=(-DCMAKE_UNITY_BUILD=ON "-DPython_EXECUTABLE=$PWD/.venv/bin/python")
+  # A folder that is already configured cannot change its generator.
+  [[ -f build/CMakeCache.txt ]] || options+=(-G Ninja)
+  if has_program ccache; then options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
+  if $with_tests; then options+=(-DTPLOAD_BUILD_TESTS=ON); fi
+  say "building in build/"
+  cmake -S . -B build "${options[@]}" "${cmake_options[@]}"
+  cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+}
+
+python=$(base_python)
+install_system_packages
+make_venv
+build
+say "ready: build/tpload"
