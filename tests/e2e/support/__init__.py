@@ -1,0 +1,1 @@
+"""What the end-to-end tests share. Expected values come from torch, never from tpload."""
