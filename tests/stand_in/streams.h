@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+/// Work waits here until something polls for it, so that a missing wait gives wrong bytes.
+struct CUstream_st {
+  int device = 0;
+  bool destroyed = false;
+  bool awaits_nccl_launch = false;
+  int polls = 0;
+  std::int64_t queued = 0;
+  std::deque<std::function<bool()>> work;  ///< A step that returns false is tried again later.
+
+  void push(std::function<bool()> step);
+
+  /// Whether the first `count` steps ever queued have run. It runs none beyond those.
+  bool run_to(std::int64_t count);
+};
+
+namespace tpload::stand_in {
+
+/// How many polls anything takes, at the least.
+inline constexpr int kPollsBeforeProgress = 2;
+
+/// Every entry point holds this.
+[[nodiscard]] std::unique_lock<std::recursive_mutex> lock_gpus();
+
+int& current_device();
+
+/// Launched on a device and not yet finished.
+int& nccl_groups_in_flight(int device);
+
+cudaStream_t new_stream();
+
+/// A live stream of the current device; null is the default stream.
+CUstream_st& usable_stream(cudaStream_t stream);
+
+}  // namespace tpload::stand_in

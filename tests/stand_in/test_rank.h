@@ -1,0 +1,69 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "core/errors.h"
+#include "core/poll_until.h"
+#include "device/gpu_runtime.h"
+#include "transport/transport.h"
+
+namespace tpload::stand_in {
+
+inline GpuRuntime& runtime() { return *tpload_gpu_runtime(); }
+
+/// Polls all the work in turn, as the ranks of a job would.
+template <class... Work>
+void await(const Work&... work) {
+  const auto all_done = [&] { return (int{is_done(work)} + ...) == sizeof...(work); };
+  if (!poll_until(10, all_done)) throw failure("the work never ended");
+}
+
+/// One GPU with some staging. The tests drive several of these from one process.
+struct TestRank {
+  static constexpr int64_t kBytes = kMiB;
+
+  explicit TestRank(int index)
+      : device(runtime().open(index, nullptr)),
+        host(device->host_buffer(kBytes)),
+        source(device->device_buffer(kBytes)),
+        target(device->device_buffer(kBytes)) {
+    device->prepare({});
+  }
+
+  template <class T>
+  void write(std::byte* address, const std::vector<T>& values) const {
+    std::memcpy(host.get(), values.data(), values.size() * sizeof(T));
+    await(device->upload(address, host.get(), values.size() * sizeof(T)));
+  }
+
+  template <class T>
+  std::vector<T> read(const std::byte* address, int64_t count) const {
+    await(device->download(host.get(), address, count * sizeof(T)));
+    std::vector<T> values(count);
+    std::memcpy(values.data(), host.get(), count * sizeof(T));
+    return values;
+  }
+
+  std::unique_ptr<Device> device;
+  Buffer host;
+  Buffer source;
+  Buffer target;
+  std::unique_ptr<Transport> transport;
+};
+
+struct TestPair {
+  TestPair() {
+    const std::string id = runtime().new_nccl_id();
+    a.transport = runtime().connect(1, id, 0, 2);
+    b.transport = runtime().connect(2, id, 1, 2);
+  }
+
+  TestRank a{1};
+  TestRank b{2};
+};
+
+}  // namespace tpload::stand_in
