@@ -64,8 +64,8 @@ const char* cudaGetErrorString(cudaError_t error) {
                                     : "invalid device ordinal";
 }
 
-cudaError_t cudaRuntimeGetVersion(int* runtimeVersion) {
-  *runtimeVersion = CUDART_VERSION;
+cudaError_t cudaRuntimeGetVersion(int* version) {
+  *version = CUDART_VERSION;
   return cudaSuccess;
 }
 
@@ -110,10 +110,10 @@ cudaError_t cudaHostUnregister(void* ptr) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned flags) {
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   const auto lock = lock_gpus();
   if (flags != cudaStreamNonBlocking) misuse("a stream was made that waits for the default one");
-  *pStream = new_stream();
+  *stream = new_stream();
   return cudaSuccess;
 }
 
@@ -177,11 +177,12 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, std::size_t count, cudaM
   return cudaSuccess;
 }
 
-cudaError_t cudaMemsetAsync(void* devPtr, int value, std::size_t count, cudaStream_t stream) {
+cudaError_t cudaMemsetAsync(void* address, int value, std::size_t count, cudaStream_t stream) {
   const auto lock = lock_gpus();
-  usable_stream(stream).push([to = device_region(devPtr, static_cast<std::int64_t>(count)), value] {
-    std::memset(to.bytes().data(), value, to.size);
-    return true;
-  });
+  usable_stream(stream).push(
+      [to = device_region(address, static_cast<std::int64_t>(count)), value] {
+        std::memset(to.bytes().data(), value, to.size);
+        return true;
+      });
   return cudaSuccess;
 }

@@ -122,25 +122,25 @@ const char* ncclGetErrorString(ncclResult_t /*result*/) {
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
 
-ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
-  *uniqueId = {};
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  *id = {};
   tpload::cat("tpload-stand-in-", getpid(), "-", std::hexfloat, tpload::now())
-      .copy(uniqueId->internal, sizeof uniqueId->internal - 1);
+      .copy(id->internal, sizeof id->internal - 1);
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config->blocking != 0) misuse("a blocking communicator cannot be aborted safely");
   if (open_group) misuse("a communicator was made inside a group");
   if (rank < 0 || rank >= nranks) misuse("there is no rank ", rank, " of ", nranks);
-  *comm = new ncclComm{current_device(), rank, nranks, SocketMesh(commId.internal, rank, nranks)};
+  *comm = new ncclComm{current_device(), rank, nranks, SocketMesh(id.internal, rank, nranks)};
   return ncclInProgress;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const auto lock = lock_gpus();
-  *asyncError = comm->poll();
+  *state = comm->poll();
   return ncclSuccess;
 }
 

@@ -127,7 +127,8 @@ TEST(NcclTransport, ExchangesQueuedBeforeItIsReadyArriveInOrder) {
 
 TEST(NcclTransport, PreparedKernelsMayRunBesideAnExchange) {
   const TestPair pair;
-  const auto& [a, b] = pair;
+  const TestRank& a = pair.a;
+  const TestRank& b = pair.b;
   a.device->prepare({{DType::float16, DType::float32}, {DType::bfloat16, DType::bfloat16}});
   const auto send = a.transport->exchange({{1, a.source.get(), 4}}, {});
   const auto receive = b.transport->exchange({}, {{0, b.target.get(), 4}});

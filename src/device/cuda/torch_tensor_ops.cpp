@@ -21,8 +21,9 @@ at::TensorOptions options_for(int device, DType dtype) {
 at::IntArrayRef as_array(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
 at::Tensor borrowed_tensor(int device, const Memory& memory) {
-  Dims strides = memory.view.strides;
-  for (int axis = 0; axis < strides.size(); ++axis) strides[axis] /= width(memory.view.dtype);
+  Dims strides;
+  for (const int64_t bytes : memory.view.strides)
+    strides.push_back(bytes / width(memory.view.dtype));
   const at::TensorOptions options = options_for(device, memory.view.dtype);
   // Naming the device saves a query of the driver for each pointer.
   return at::for_blob(memory.data(), as_array(memory.view.box.shape))
