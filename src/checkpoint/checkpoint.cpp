@@ -1,0 +1,105 @@
+#include "checkpoint/checkpoint.h"
+
+#include "checkpoint/bind.h"
+#include "core/errors.h"
+#include "formats/open_catalog.h"
+
+namespace tpload {
+namespace {
+
+std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
+                                                const std::string& model_file) {
+  if (model_file == "none") return std::nullopt;
+  if (model_file.empty()) return find_architecture(config.model_type());
+  try {
+    const std::string text = storage.read_text(model_file);
+    return within(printable(model_file), [&] { return parse_architecture(model_file, text); });
+  } catch (const Error& error) {
+    throw refusal("--model ", error.what());
+  }
+}
+
+std::optional<int64_t> stored_rows(const Catalog& catalog, const std::string& name) {
+  std::optional<int64_t> rows;
+  for (const auto& shard : catalog.shards) {
+    for (const StoredTensor& tensor : shard) {
+      if (!tensor.name.ends_with(name) || tensor.shape.empty()) continue;
+      if (without_wrappers(tensor.name) == name) rows = rows.value_or(0) + tensor.shape[0];
+    }
+  }
+  return rows;
+}
+
+/// The one that transformers would look at: a safetensors file lists its tensors by name.
+const StoredTensor* first_floating(const Catalog& catalog) {
+  const StoredTensor* first = nullptr;
+  for (const StoredTensor& tensor : catalog.shards.front()) {
+    if (!is_castable(tensor.dtype) || tensor.pieces.empty()) continue;
+    if (first == nullptr || (catalog.format == "safetensors" && tensor.name < first->name &&
+                             tensor.pieces[0].file == first->pieces[0].file)) {
+      first = &tensor;
+    }
+  }
+  return first;
+}
+
+void find_model_dtype(const Catalog& catalog, Checkpoint& checkpoint) {
+  if (catalog.dtype) {
+    checkpoint.dtype = catalog.dtype;
+    checkpoint.dtype_source = "as saved";
+    checkpoint.dtypes_settled = true;
+  } else if (const auto declared = checkpoint.config.dtype()) {
+    checkpoint.dtype = declared->dtype;
+    checkpoint.dtype_source = cat(declared->key, " in ", printable(name_of(catalog.config_path)));
+  } else if (const StoredTensor* tensor = first_floating(catalog)) {
+    checkpoint.dtype = tensor->dtype;
+    checkpoint.dtype_source = "as " + in_quotes(tensor->name);
+  }
+}
+
+}  // namespace
+
+int64_t Checkpoint::bytes() const {
+  int64_t total = 0;
+  for (const LogicalTensor& tensor : tensors) total = checked_add(total, tensor.bytes());
+  return total;
+}
+
+Checkpoint open_checkpoint(Storage& storage, const std::string& path,
+                           const std::string& model_file) {
+  Catalog catalog = open_catalog(storage, path);
+  Checkpoint checkpoint{catalog.format, catalog.folder, catalog.files, catalog.saved_tp,
+                        catalog.other_sets};
+  if (!catalog.config_path.empty()) {
+    checkpoint.config = ModelConfig(catalog.config_path, storage.read_text(catalog.config_path));
+  }
+  if (auto architecture = choose_architecture(storage, checkpoint.config, model_file)) {
+    checkpoint.model =
+        build_model(std::move(*architecture), checkpoint.config,
+                    [&](const std::string& name) { return stored_rows(catalog, name); });
+  }
+  find_model_dtype(catalog, checkpoint);
+  bind_tensors(std::move(catalog), checkpoint);
+  return checkpoint;
+}
+
+std::string missing_tensors_warning(const Checkpoint& checkpoint) {
+  if (checkpoint.missing.empty()) return "";
+  return cat("the checkpoint lacks ", counted(std::ssize(checkpoint.missing), "tensor"),
+             " that the model has: ", printable(join(checkpoint.missing, ", ", 4)));
+}
+
+std::string no_architecture_advice(const Checkpoint& checkpoint) {
+  const std::string type = checkpoint.config.model_type();
+  const std::string cause =
+      checkpoint.config.path().empty()
+          ? cat(printable(checkpoint.folder), " has no config.json or params.json; add it, or")
+          : cat("no architecture is in use for ",
+                type.empty() ? printable(checkpoint.config.path())
+                             : "model_type " + in_quotes(type),
+                ";");
+  return cause +
+         " describe the model in a file and pass it with --model (see docs/adding-a-model.md)";
+}
+
+}  // namespace tpload

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "formats/catalog.h"
+#include "io/storage.h"
+#include "model/model.h"
+
+namespace tpload {
+
+/// A whole, unpadded tensor, however it is spread over files. Its pieces cover it exactly once.
+struct LogicalTensor {
+  std::string name;
+  DType dtype = DType::uint8;
+  Dims shape;
+  std::vector<Piece> pieces;
+
+  /// Other shards' copies of the same elements. They are never loaded, and may differ a little.
+  std::vector<Piece> spare_copies;
+
+  int rule = -1;                           ///< An index into the model's tensors, if one matches.
+  std::shared_ptr<const SplitRule> split;  ///< Null if every rank holds all of it.
+
+  struct Tie {
+    std::string name;
+    int rule = -1;
+  };
+  std::vector<Tie> ties;  ///< The other tensors that share this one's memory.
+
+  int64_t bytes() const { return shape.product() * width(dtype); }
+};
+
+/// A catalog, understood through its architecture.
+struct Checkpoint {
+  std::string format;
+  std::string folder;
+  std::vector<SourceFile> files;
+  int saved_tp = 1;
+  std::vector<std::string> other_sets;
+
+  ModelConfig config;
+  std::optional<Model> model;
+  std::string layout;  ///< Empty without a model.
+
+  /// What `--dtype auto` means, and where that was found. Empty if no tensor can be cast.
+  std::optional<DType> dtype;
+  std::string dtype_source;
+
+  /// Whether each tensor was saved in the dtype chosen for it, which `auto` then keeps.
+  bool dtypes_settled = false;
+
+  std::vector<LogicalTensor> tensors;  ///< In the model's order; those without a rule come last.
+  std::vector<std::string> skipped;
+  std::vector<std::string> missing;  ///< The model expects these, and the files lack them.
+
+  int64_t bytes() const;
+};
+
+/// Reads headers only. `model_file` is a user's architecture, "none" for no architecture, or empty
+/// to detect one.
+Checkpoint open_checkpoint(Storage& storage, const std::string& path,
+                           const std::string& model_file);
+
+/// Empty if none is missing.
+std::string missing_tensors_warning(const Checkpoint& checkpoint);
+
+/// Says that there is no architecture, and how to supply one.
+std::string no_architecture_advice(const Checkpoint& checkpoint);
+
+}  // namespace tpload

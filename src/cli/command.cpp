@@ -1,0 +1,124 @@
+#include "cli/command.h"
+
+#include <CLI/CLI.hpp>
+
+#include <array>
+
+#include "cli/settings.h"
+#include "core/errors.h"
+#include "load/option_table.h"
+
+namespace tpload {
+namespace {
+
+struct Manual {
+  const char* name;
+  const char* purpose;
+  const char* examples;
+};
+
+constexpr std::array<Manual, 2> kManuals{{
+    {"inspect", "Describe a checkpoint, from its headers alone",
+     "  tpload inspect Llama-3.1-8B/\n"
+     "  tpload inspect openai-community/gpt2 --json\n"},
+    {"load", "Load each rank's slices onto its device",
+     "  mpirun -np 4 --bind-to none tpload load Llama-3.1-70B/\n"
+     "  srun --mpi=pmix -n 16 tpload load Llama-3.1-70B/ --tp 8 --dp 2 --report load.json\n"
+     "  mpirun -np 3 tpload load Meta-Llama-3-8B/ --uneven --dtype fp16 --save llama-tp3/\n"},
+}};
+
+void add_subcommand(CLI::App& app, const Manual& manual, Command& command, std::string& config,
+                    SettingValues& given) {
+  CLI::App* subcommand = app.add_subcommand(manual.name, manual.purpose);
+  subcommand->footer(cat("Examples:\n", manual.examples));
+  subcommand
+      ->add_option("CKPT", command.checkpoint,
+                   "A folder, a file, an index, or a model id in the Hugging Face cache")
+      ->type_name("")
+      ->required();
+  subcommand->add_option("--config", config, "Any of these options as JSON; flags win")
+      ->type_name("FILE");
+  for (const Setting& setting : settings_of(manual.name)) {
+    const std::string flag = "--" + setting.name;
+    const auto record = [&given, name = setting.name](const CLI::results_t& values) {
+      given[name] = values;
+      return true;
+    };
+    CLI::Option* option =
+        setting.value_name.empty()
+            ? subcommand->add_flag(flag, setting.help)->each([record](const std::string& value) {
+                record({value});
+              })
+            : subcommand->add_option(flag, record, setting.help)->type_name(setting.value_name);
+    option->group(setting.group);
+    option->multi_option_policy(setting.repeatable ? CLI::MultiOptionPolicy::TakeAll
+                                                   : CLI::MultiOptionPolicy::TakeLast);
+  }
+}
+
+void apply_settings(const SettingValues& flags, const std::string& config, Command& command) {
+  const SettingValues from_file = config.empty() ? SettingValues() : read_config_file(config);
+  for (const Setting& setting : settings_of(command.name)) {
+    const bool flagged = flags.contains(setting.name);
+    if (!flagged && !from_file.contains(setting.name)) continue;
+    for (const std::string& value : (flagged ? flags : from_file).at(setting.name)) {
+      within(
+          flagged ? "--" + setting.name : cat("--config ", printable(config), ": ", setting.name),
+          [&] { setting.set(command, value); });
+    }
+  }
+  validate(command.options);
+}
+
+/// CLI11 only says that something was not expected.
+std::string advice_on_extras(const CLI::App& app) {
+  const std::vector<std::string> extras = app.remaining(true);
+  if (extras.empty()) return "";
+  std::vector<std::string> known;
+  if (app.get_subcommands().empty()) {
+    for (const Manual& manual : kManuals) known.emplace_back(manual.name);
+    return cat(in_quotes(extras.front()), " is no command", suggest(extras.front(), known));
+  }
+  for (const Setting& setting : settings_of(app.get_subcommands().front()->get_name()))
+    known.push_back("--" + setting.name);
+  return cat(in_quotes(extras.front()), " was not expected",
+             extras.front().starts_with('-')
+                 ? suggest(split_text(extras.front(), '=').front(), known)
+                 : "");
+}
+
+}  // namespace
+
+Command parse_command(int argc, const char* const* argv) {
+  Command command;
+  std::string config;
+  SettingValues flags;
+  CLI::App app("Loads a sharded checkpoint onto a job's ranks, at any tensor-parallel size.",
+               "tpload");
+  app.get_formatter()->column_width(38);
+  app.set_version_flag("--version", "tpload " TPLOAD_VERSION);
+  app.require_subcommand(1);
+  std::string examples;
+  for (const Manual& manual : kManuals) {
+    add_subcommand(app, manual, command, config, flags);
+    examples += manual.examples;
+  }
+  app.footer(
+      cat("Examples:\n", examples,
+          "\nExit status: 0 done, 1 the checkpoint or the run failed, 2 the request is wrong."));
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForVersion& version) {
+    return {.help = cat(version.what(), '\n')};
+  } catch (const CLI::Success&) {
+    return {.help = app.help()};
+  } catch (const CLI::ParseError& error) {
+    const std::string advice = advice_on_extras(app);
+    throw refusal(advice.empty() ? printable(error.what()) : advice, " (see tpload --help)");
+  }
+  command.name = app.get_subcommands().front()->get_name();
+  apply_settings(flags, config, command);
+  return command;
+}
+
+}  // namespace tpload

@@ -1,0 +1,57 @@
+#include "cli/console.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <iostream>
+
+#include "core/byte_size.h"
+#include "core/text.h"
+#include "job/launcher.h"
+
+namespace tpload {
+namespace {
+
+std::size_t drawn_width = 0;
+
+void print_line(std::string_view kind, const std::string& message) {
+  clear_progress();
+  // One write, so that a launcher does not mix it with another rank's output.
+  std::cerr << cat("tpload: ", kind, ": ", message, '\n');
+}
+
+}  // namespace
+
+bool wants_progress_bar(ShowProgress choice) {
+  if (choice != ShowProgress::automatic) return choice == ShowProgress::always;
+  if (detect_launcher().kind != Launcher::Kind::mpirun) return isatty(STDERR_FILENO) != 0;
+  // mpirun stands between us and the terminal, and is rank 0's parent if it runs on this host.
+  std::error_code hidden;
+  const std::string target =
+      std::filesystem::read_symlink(cat("/proc/", getppid(), "/fd/2"), hidden);
+  return target.starts_with("/dev/pts/") || target.starts_with("/dev/tty");
+}
+
+void draw_progress(const Progress& progress) {
+  constexpr int64_t kCells = 30;
+  if (progress.bytes_total == 0) return;
+  const int64_t percent = progress.bytes_done * 100 / progress.bytes_total;
+  const int64_t filled = percent * kCells / 100;
+  std::string line =
+      cat(progress.phase, " [", std::string(filled, '#'), std::string(kCells - filled, '.'), "] ",
+          percent, "%  ", format_byte_size(progress.bytes_done), " of ",
+          format_byte_size(progress.bytes_total));
+  drawn_width = std::max(drawn_width, line.size());
+  line.resize(drawn_width, ' ');
+  std::cerr << '\r' + line;
+}
+
+void clear_progress() {
+  if (drawn_width > 0) std::cerr << cat('\r', std::string(drawn_width, ' '), '\r');
+  drawn_width = 0;
+}
+
+void print_warning(const std::string& message) { print_line("warning", message); }
+void print_error(const std::string& message) { print_line("error", message); }
+
+}  // namespace tpload

@@ -1,0 +1,87 @@
+#include <iostream>
+#include <map>
+
+#include "cli/command.h"
+#include "cli/table.h"
+#include "core/byte_size.h"
+#include "core/text.h"
+#include "formats/open_catalog.h"
+#include "load/inspection.h"
+#include "placement/placement.h"
+
+namespace tpload {
+namespace {
+
+/// "model.layers.*.mlp.up_proj.weight": layers that look alike share a row.
+std::string without_numbers(const std::string& name) {
+  std::vector<std::string> components = split_text(name, '.');
+  for (std::string& component : components) {
+    if (parse_integer(component)) component = "*";
+  }
+  return join(components, ".");
+}
+
+std::string split_summary(const LogicalTensor& tensor) {
+  if (tensor.rule < 0) return "no rule";
+  if (!tensor.split) return "whole";
+  std::vector<std::string> sections;
+  for (const Split& section : tensor.split->sections) sections.push_back(printable(section.name));
+  return cat("axis ", tensor.split->axis, ": ", join(sections, " | "));
+}
+
+Table tensor_table(const Checkpoint& checkpoint) {
+  Table table{{"tensor", "count", "dtype", "shape", "split", ""}};
+  std::map<std::vector<std::string>, std::pair<std::size_t, int>> row_and_count;
+  for (const LogicalTensor& tensor : checkpoint.tensors) {
+    std::vector<std::string> ties;
+    for (const auto& tie : tensor.ties) ties.push_back(printable(tie.name));
+    const std::vector<std::string> row{printable(without_numbers(tensor.name)),
+                                       "",
+                                       cat(tensor.dtype),
+                                       cat(tensor.shape),
+                                       split_summary(tensor),
+                                       ties.empty() ? "" : "tied to " + join(ties)};
+    auto& [index, count] = row_and_count.try_emplace(row, table.size(), 0).first->second;
+    if (count++ == 0) table.push_back(row);
+    table[index][0] = count == 1 ? printable(tensor.name) : row[0];
+    table[index][1] = cat(count);
+  }
+  return table;
+}
+
+Table summary_table(const Checkpoint& checkpoint) {
+  Table table{
+      {"folder", printable(checkpoint.folder)},
+      {"format", cat(checkpoint.format, ", ", counted(std::ssize(checkpoint.files), "file"),
+                     ", saved at tp ", checkpoint.saved_tp)},
+      {"architecture", checkpoint.model ? cat(printable(checkpoint.model->architecture.name), ", ",
+                                              printable(checkpoint.layout), " layout")
+                                        : "none: it loads whole, at tp 1"},
+      {"dtype", checkpoint.dtype ? cat(*checkpoint.dtype, " (", checkpoint.dtype_source, ")")
+                                 : "nothing to cast"},
+      {"tensors", cat(checkpoint.tensors.size(), ", ", format_byte_size(checkpoint.bytes()))},
+      {"tp sizes", join(workable_tp_sizes(checkpoint, false, kLargestListedTp), ", ", 16)}};
+  const auto list = [&](const char* title, const std::vector<std::string>& names) {
+    if (!names.empty()) table.push_back({title, printable(join(names, ", ", 6))});
+  };
+  list("skipped", checkpoint.skipped);
+  list("missing", checkpoint.missing);
+  list("also here", checkpoint.other_sets);
+  return table;
+}
+
+}  // namespace
+
+void run_inspect(const Command& command) {
+  LocalStorage storage;
+  const Checkpoint checkpoint =
+      open_checkpoint(storage, resolve_checkpoint_path(command.checkpoint), command.options.model);
+  if (command.json) {
+    std::cout << inspection_json(checkpoint);
+  } else {
+    std::cout << format_table(summary_table(checkpoint)) << '\n'
+              << format_table(tensor_table(checkpoint));
+  }
+}
+
+}  // namespace tpload

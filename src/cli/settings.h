@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cli/command.h"
+
+namespace tpload {
+
+/// An option of one command, whether it comes from a flag or from a --config file.
+struct Setting {
+  std::string group;
+  std::string name;
+  std::string value_name;  ///< Empty for a flag.
+  std::string help;
+  bool repeatable = false;
+  std::function<void(Command&, const std::string& value)> set;
+};
+
+/// Values as text, by option name.
+using SettingValues = std::map<std::string, std::vector<std::string>>;
+
+std::vector<Setting> settings_of(const std::string& command_name);
+
+/// A job file may serve several commands, so it may hold the options of any.
+SettingValues read_config_file(const std::string& path);
+
+}  // namespace tpload

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+
+#include "device/worker_pool.h"
+#include "engine/reader.h"
+#include "engine/timeline.h"
+#include "transport/transport.h"
+
+namespace tpload {
+
+/// Runs one rank's plan. Rounds move through a few lanes of staging, so that reading, uploading,
+/// exchange and placing overlap. The host and a GPU differ only in `device` and `transport`.
+class Engine {
+ public:
+  /// All of these outlive the engine.
+  struct Parts {
+    SourceFiles& files;
+    WorkerPool& pool;
+    Device& device;
+    Transport* transport;  ///< May be null if the plan has no messages.
+    Timeline& timeline;
+  };
+
+  struct Status {
+    int64_t bytes_read = 0;
+    bool advanced = false;      ///< Whether any round has moved on since the last status.
+    std::string_view own_work;  ///< What this rank is busy with; empty if it only awaits others.
+  };
+
+  /// Allocates the staging. `plan` and `targets` outlive the engine.
+  Engine(const Plan& plan, std::span<const Target> targets, const Parts& parts,
+         int64_t bounce_bytes);
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  /// Calls `watch` every few milliseconds, which may throw to stop it. After any exception, work
+  /// may still be queued on the device and the transport: settle them before freeing memory.
+  void run(const std::function<void(const Status&)>& watch);
+
+ private:
+  enum class Step : std::uint8_t { reading, uploading, ready, exchanging, placing, done };
+
+  struct Lane {
+    int track = 0;
+    std::byte* host_outbox = nullptr;
+    std::byte* outbox = nullptr;  ///< On the device.
+    std::byte* inbox = nullptr;
+    const Round* round = nullptr;
+    Step step = Step::done;
+    double since = 0;
+    PendingPtr pending;
+  };
+
+  void allocate_staging();
+  void prepare_device();
+  bool advance_lanes();
+  bool advance(Lane& lane, bool may_exchange);
+  void enter(Lane& lane, Step step, PendingPtr pending);
+  PendingPtr start_reads(std::span<const Read> reads, std::byte* outbox,
+                         WorkerPool::Priority priority);
+  PendingPtr start_exchange(const Lane& lane);
+  PendingPtr start_placing(const Lane& lane);
+  bool lands_directly(const Receive& receive) const;
+  Copy copy_into(int slot, const Dims& at, const Memory& from) const;
+  bool any_lane_at(Step step) const;
+
+  const Plan& plan_;
+  std::span<const Target> targets_;
+  Parts parts_;
+  std::vector<Reader> readers_;  ///< One for each worker.
+  Buffer host_staging_;
+  Buffer device_staging_;
+  std::deque<Lane> lanes_;  ///< Those in use come first, in the order of their rounds.
+  std::size_t next_round_ = 0;
+  std::atomic<int64_t> bytes_read_ = 0;
+};
+
+}  // namespace tpload

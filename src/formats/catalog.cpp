@@ -1,0 +1,52 @@
+#include "formats/catalog.h"
+
+#include <set>
+
+#include "core/errors.h"
+
+namespace tpload {
+namespace {
+
+/// Sweeping along this axis leaves the fewest boxes to compare with each other.
+int most_divided_axis(const std::vector<Box>& boxes) {
+  int best = 0;
+  std::size_t most_cuts = 0;
+  for (int axis = 0; axis < boxes.front().ndim(); ++axis) {
+    std::set<int64_t> cuts;
+    for (const Box& box : boxes) cuts.insert(box.origin[axis]);
+    if (cuts.size() > most_cuts) best = axis;
+    most_cuts = std::max(most_cuts, cuts.size());
+  }
+  return best;
+}
+
+}  // namespace
+
+void check_tiling(const Dims& shape, std::vector<Box> boxes) {
+  int64_t covered = 0;
+  for (const Box& box : boxes) {
+    if (!Box::whole(shape).contains(box)) {
+      throw failure("a part of shape ", box.shape, " at ", box.origin, " lies outside the shape ",
+                    shape, "; the checkpoint is damaged");
+    }
+    covered = checked_add(covered, box.elements());
+  }
+  if (covered != shape.product()) {
+    throw failure("its parts hold ", covered, " elements, but the shape ", shape, " has ",
+                  shape.product(), "; a file is missing, or comes from another checkpoint");
+  }
+  std::erase_if(boxes, [](const Box& box) { return box.elements() == 0; });
+  if (boxes.size() < 2) return;
+  const int axis = most_divided_axis(boxes);
+  std::sort(boxes.begin(), boxes.end(),
+            [&](const Box& a, const Box& b) { return a.origin[axis] < b.origin[axis]; });
+  for (auto a = boxes.begin(); a != boxes.end(); ++a) {
+    for (auto b = a + 1; b != boxes.end() && b->origin[axis] < a->along(axis).end; ++b) {
+      if (intersect(*a, *b)) {
+        throw failure("its parts ", *a, " and ", *b, " overlap; the checkpoint is damaged");
+      }
+    }
+  }
+}
+
+}  // namespace tpload

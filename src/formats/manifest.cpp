@@ -1,0 +1,125 @@
+#include "formats/manifest.h"
+
+#include "core/errors.h"
+#include "core/json.h"
+
+namespace tpload {
+namespace {
+
+using ManifestField = JsonField<SortedJson>;
+
+int index_below(const ManifestField& field, int64_t limit) {
+  if (field.count() >= limit) field.reject(cat("must be below ", limit));
+  return static_cast<int>(field.count());
+}
+
+std::vector<int> indexes_below(const ManifestField& field, int64_t limit) {
+  std::vector<int> indexes;
+  for (const ManifestField& item : field.items()) indexes.push_back(index_below(item, limit));
+  if (indexes.empty()) field.reject("is empty");
+  return indexes;
+}
+
+DType manifest_dtype(const ManifestField& field) {
+  const auto dtype = dtype_from_name(field.text());
+  if (!dtype) field.reject(cat("unknown dtype ", in_quotes(field.text())));
+  return *dtype;
+}
+
+Json box_set_json(const std::vector<Manifest::SavedBox>& boxes) {
+  Json set = Json::array();
+  for (const auto& [box, holders] : boxes) {
+    Json held = Json::array();
+    for (const auto& [tp_index, at] : holders)
+      held.push_back({{"tp", tp_index}, {"at", to_json(at)}});
+    set.push_back(
+        {{"origin", to_json(box.origin)}, {"shape", to_json(box.shape)}, {"holders", held}});
+  }
+  return set;
+}
+
+/// One line for each item keeps a large manifest small and still readable.
+std::string one_per_line(const Json& container) {
+  std::vector<std::string> lines;
+  for (const auto& entry : container.items()) {
+    lines.push_back((container.is_object() ? dump_json(entry.key()) + ": " : "") +
+                    dump_json(entry.value(), -1));
+  }
+  return cat(container.is_object() ? '{' : '[', "\n    ", join(lines, ",\n    "), "\n  ",
+             container.is_object() ? '}' : ']');
+}
+
+}  // namespace
+
+std::string rank_file_name(int rank, int part) {
+  return cat("model-rank-", rank, "-part-", part, ".safetensors");
+}
+
+std::string format_manifest(const Manifest& manifest) {
+  Json files = Json::array();
+  for (const auto& [name, rank] : manifest.files) files.push_back({{"name", name}, {"rank", rank}});
+  Json box_sets = Json::array();
+  for (const auto& boxes : manifest.box_sets) box_sets.push_back(box_set_json(boxes));
+  Json tensors = Json::object();
+  for (const Manifest::Tensor& tensor : manifest.tensors) {
+    append_member(tensors, tensor.name,
+                  {{"dtype", info(tensor.dtype).name},
+                   {"shape", to_json(tensor.shape)},
+                   {"stages", tensor.stages},
+                   {"boxes", tensor.boxes}});
+  }
+  const Json head = {{"version", Manifest::kVersion},
+                     {"mesh", {{"tp", manifest.tp}, {"pp", manifest.pp}, {"dp", manifest.dp}}},
+                     {"layout", manifest.layout},
+                     {"config", manifest.config.empty() ? Json() : Json(manifest.config)},
+                     {"dtype", manifest.dtype ? Json(info(*manifest.dtype).name) : Json()}};
+  std::string text = "{\n";
+  for (const auto& entry : head.items()) {
+    text += cat("  \"", entry.key(), "\": ", dump_json(entry.value(), -1), ",\n");
+  }
+  return cat(text, "  \"files\": ", one_per_line(files),
+             ",\n  \"box_sets\": ", one_per_line(box_sets),
+             ",\n  \"tensors\": ", one_per_line(tensors), "\n}\n");
+}
+
+Manifest parse_manifest(std::string_view text) {
+  constexpr int64_t kMostRanks = 1 << 20;
+  const SortedJson json = parse_json(text);
+  const ManifestField root(json);
+  if (const int64_t version = root.at("version").count(); version != Manifest::kVersion) {
+    throw failure("has format version ", version, ", and this tpload reads ", Manifest::kVersion,
+                  "; use a newer tpload");
+  }
+  Manifest manifest;
+  const ManifestField mesh = root.at("mesh");
+  manifest.tp = index_below(mesh.at("tp"), kMostRanks);
+  manifest.pp = index_below(mesh.at("pp"), kMostRanks);
+  manifest.dp = index_below(mesh.at("dp"), kMostRanks);
+  const int64_t ranks = int64_t{manifest.tp} * manifest.pp * manifest.dp;
+  if (ranks < 1 || ranks > kMostRanks) mesh.reject("is no possible mesh");
+  manifest.layout = root.at("layout").text();
+  if (const auto config = root.find("config")) manifest.config = config->text();
+  if (const auto dtype = root.find("dtype")) manifest.dtype = manifest_dtype(*dtype);
+  for (const ManifestField& file : root.at("files").items()) {
+    manifest.files.push_back({file.at("name").text(), index_below(file.at("rank"), ranks)});
+  }
+  for (const ManifestField& set : root.at("box_sets").items()) {
+    auto& boxes = manifest.box_sets.emplace_back();
+    for (const ManifestField& box : set.items()) {
+      boxes.push_back({{box.at("origin").dims(), box.at("shape").dims()}});
+      for (const ManifestField& holder : box.at("holders").items()) {
+        boxes.back().holders.push_back(
+            {index_below(holder.at("tp"), manifest.tp), holder.at("at").dims()});
+      }
+      if (boxes.back().holders.empty()) box.reject("has no holder");
+    }
+  }
+  for (const auto& [name, tensor] : root.at("tensors").members()) {
+    const std::size_t boxes = index_below(tensor.at("boxes"), std::ssize(manifest.box_sets));
+    manifest.tensors.push_back({name, manifest_dtype(tensor.at("dtype")), tensor.at("shape").dims(),
+                                indexes_below(tensor.at("stages"), manifest.pp), boxes});
+  }
+  return manifest;
+}
+
+}  // namespace tpload

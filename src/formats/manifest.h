@@ -1,0 +1,61 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/view.h"
+
+namespace tpload {
+
+inline constexpr const char* kManifestName = "tpload.json";
+
+/// A folder that holds this file is still being written, or its writer died.
+inline constexpr const char* kUnfinishedMarker = "tpload.unfinished";
+
+/// The index of a folder that tpload saved. docs/saved-format.md specifies it.
+struct Manifest {
+  static constexpr int64_t kVersion = 1;
+
+  struct RankFile {
+    std::string name;
+    int rank = 0;
+  };
+
+  struct Holder {
+    int tp_index = 0;
+    Dims at;  ///< Where the box starts in that rank's tensor.
+  };
+
+  /// A box of the whole tensor.
+  struct SavedBox {
+    Box box;
+    std::vector<Holder> holders;
+  };
+
+  struct Tensor {
+    std::string name;
+    DType dtype = DType::uint8;
+    Dims shape;
+    std::vector<int> stages;
+    std::size_t boxes = 0;  ///< An index into `box_sets`, which most tensors share with others.
+  };
+
+  int tp = 1;
+  int pp = 1;
+  int dp = 1;
+  std::string layout;
+  std::string config;  ///< The name of the model's config file; empty if there is none.
+  std::optional<DType> dtype;
+  std::vector<RankFile> files;
+  std::vector<std::vector<SavedBox>> box_sets;
+  std::vector<Tensor> tensors;
+};
+
+std::string rank_file_name(int rank, int part);
+
+std::string format_manifest(const Manifest& manifest);
+
+/// Checks each index and rank against the rest, but not the boxes against the shapes.
+Manifest parse_manifest(std::string_view text);
+
+}  // namespace tpload

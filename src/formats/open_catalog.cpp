@@ -1,0 +1,114 @@
+#include "formats/open_catalog.h"
+
+#include <filesystem>
+#include <fstream>
+
+#include "core/environment.h"
+#include "core/errors.h"
+#include "formats/manifest.h"
+#include "formats/weight_sets.h"
+
+namespace tpload {
+namespace {
+
+std::string hub_cache_folder() {
+  for (const char* variable : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
+    if (const auto folder = environment(variable)) return *folder;
+  }
+  const std::string cache =
+      environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or("") + "/.cache");
+  return environment("HF_HOME").value_or(cache + "/huggingface") + "/hub";
+}
+
+Error no_weights_error(Storage& storage, const std::string& path, const Entry& folder) {
+  constexpr std::size_t kMostSearched = 32;
+  std::vector<std::string> nearby;
+  for (std::size_t i = 0; i < std::min(folder.folders.size(), kMostSearched); ++i) {
+    const std::string inner = path_join(path, folder.folders[i]);
+    const Entry entry = storage.look(inner);
+    if (!find_weight_sets(entry).empty() || folder.folders[i] == "snapshots") {
+      nearby.push_back(printable(inner));
+    }
+  }
+  std::vector<std::string> held;
+  for (const auto* names : {&folder.files, &folder.folders}) {
+    for (const std::string& name : *names) held.push_back(printable(name));
+  }
+  return failure(printable(path), ": holds no checkpoint. Looked for model.safetensors, ",
+                 "pytorch_model.bin, an index of either, consolidated.00.pth and tpload.json; ",
+                 held.empty() ? "the folder is empty" : "found " + join(held, ", ", 8),
+                 nearby.empty() ? "" : ". Did you mean " + join(nearby, " or ", 4) + "?");
+}
+
+WeightSet choose_set(Storage& storage, const std::string& path, const Entry& folder,
+                     const std::string& named, Catalog& catalog) {
+  std::vector<WeightSet> sets = find_weight_sets(folder);
+  auto chosen = sets.begin();
+  if (!named.empty()) {
+    chosen = std::ranges::find_if(
+        sets, [&](const WeightSet& set) { return std::ranges::count(set.names, named) > 0; });
+  } else if (sets.empty()) {
+    throw no_weights_error(storage, path, folder);
+  }
+  for (auto set = sets.begin(); set != sets.end(); ++set) {
+    if (set != chosen) catalog.other_sets.push_back(set->names.front());
+  }
+  if (chosen == sets.end()) return lone_weight_set(named);
+  if (named.empty() && !chosen->conventional && sets.size() > 1) {
+    throw refusal(printable(path), ": holds several checkpoints; pass one of ",
+                  printable(chosen->names.front() + ", " + join(catalog.other_sets, ", ", 8)));
+  }
+  return std::move(*chosen);
+}
+
+}  // namespace
+
+std::string resolve_checkpoint_path(const std::string& checkpoint) {
+  std::error_code error;
+  if (checkpoint.empty() || std::filesystem::exists(checkpoint, error)) return checkpoint;
+  const std::vector<std::string> id_and_revision = split_text(checkpoint, '@');
+  const std::vector<std::string> parts = split_text(id_and_revision.front(), '/');
+  if (parts.size() > 2 || parts.front().empty()) return checkpoint;
+  const std::string repository = cat(hub_cache_folder(), "/models--", join(parts, "--"));
+  std::string revision = id_and_revision.size() > 1 ? id_and_revision[1] : "main";
+  std::ifstream(cat(repository, "/refs/", revision)) >> revision;
+  const std::string snapshot = cat(repository, "/snapshots/", revision);
+  return std::filesystem::is_directory(snapshot, error) ? snapshot : checkpoint;
+}
+
+Catalog open_catalog(Storage& storage, const std::string& path) {
+  Entry folder = storage.look(path);
+  if (folder.kind == Entry::Kind::missing) {
+    throw failure(printable(path), ": ", folder.cause,
+                  path.starts_with('/') || path.starts_with('.')
+                      ? ""
+                      : " (a model id must already be in the Hugging Face cache)");
+  }
+  Catalog catalog;
+  catalog.folder = path;
+  std::string named;
+  if (folder.kind == Entry::Kind::file) {
+    named = name_of(path);
+    catalog.folder = folder_of(path);
+    folder = storage.look(catalog.folder);
+  }
+  if (folder.has_file(kUnfinishedMarker)) {
+    throw failure(printable(catalog.folder), ": holds ", kUnfinishedMarker,
+                  ", so its save never finished; run that command again");
+  }
+
+  const WeightSet set = choose_set(storage, path, folder, named, catalog);
+  for (const char* name : {"config.json", "params.json"}) {
+    if (folder.has_file(name) && (catalog.config_path.empty() || set.prefers_params_json)) {
+      catalog.config_path = path_join(catalog.folder, name);
+    }
+  }
+  set.read(storage, catalog);
+  if (std::ranges::all_of(catalog.shards, [](const auto& shard) { return shard.empty(); })) {
+    throw failure(printable(path_join(catalog.folder, set.names.front())),
+                  ": holds no tensors; pass the model's weights");
+  }
+  return catalog;
+}
+
+}  // namespace tpload

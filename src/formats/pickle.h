@@ -1,0 +1,76 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/box.h"
+#include "formats/byte_cursor.h"
+
+namespace tpload {
+
+/// A Python value as plain data. Nothing is imported or called: a call is only written down.
+struct PyValue {
+  enum class Kind : std::uint8_t {
+    none,
+    integer,     ///< `number`; booleans too.
+    text,        ///< `text`; bytes too.
+    sequence,    ///< `items`: a tuple, a list or a set.
+    dict,        ///< `items`: a key, its value, and so on.
+    global,      ///< `text`: "module.name".
+    call,        ///< `target` was applied to `arguments`; then it got `items` and `state`.
+    persistent,  ///< `arguments` is its id.
+    other,       ///< A float, or an integer over 64 bits.
+  };
+
+  Kind kind = Kind::none;
+  int64_t number = 0;
+  std::string_view text;
+  std::vector<const PyValue*> items;
+  const PyValue* target = nullptr;
+  const PyValue* arguments = nullptr;
+  const PyValue* state = nullptr;
+
+  /// The name of what was called; empty if this is no call of a global.
+  std::string_view callee() const;
+
+  /// A dict, an OrderedDict or a defaultdict.
+  bool is_mapping() const;
+
+  /// The value under a string key of a mapping, or in an object's attributes; else null.
+  const PyValue* find(std::string_view key) const;
+
+  // These throw if the value is of another kind.
+  const PyValue& at(std::string_view key) const;
+  const PyValue& item(std::size_t index) const;
+  const PyValue& argument(std::size_t index) const;
+  int64_t count() const;
+  std::string_view string() const;
+
+  /// A tuple of counts, or a torch.Size.
+  Dims dims() const;
+};
+
+/// One pickle of protocol 2 to 5. Values may share parts, and may form cycles.
+class Pickle {
+ public:
+  static constexpr int64_t kLongest = 64 * kMiB;
+
+  /// Takes one pickle off the cursor, whose bytes must outlive this.
+  explicit Pickle(ByteCursor& cursor);
+  Pickle(const Pickle&) = delete;
+  Pickle& operator=(const Pickle&) = delete;
+
+  const PyValue& root() const { return *root_; }
+  const std::deque<PyValue>& values() const { return values_; }
+
+ private:
+  class Machine;
+
+  std::deque<PyValue> values_;
+  std::deque<std::string> global_names_;
+  const PyValue* root_ = nullptr;
+};
+
+}  // namespace tpload

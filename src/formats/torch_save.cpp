@@ -1,0 +1,106 @@
+#include "formats/torch_save.h"
+
+#include <map>
+
+#include "formats/state_dict.h"
+#include "formats/zip.h"
+
+namespace tpload {
+namespace {
+
+constexpr std::string_view kZipMagic = "PK\x03\x04";
+
+/// The pickled number that opens the form older than torch 1.6.
+constexpr std::string_view kPlainMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+
+Error big_endian() {
+  return failure("was saved on a big-endian machine; load it with torch and save it again");
+}
+
+Error missing_storage(std::string_view key) {
+  return failure("its storage ", in_quotes(key), " is not in the file; copy or download it again");
+}
+
+FileContents read_zip_form(const File& file, Range extent) {
+  const ZipArchive zip(file, extent);
+  constexpr std::string_view kPickleName = "data.pkl";
+  const auto pickle_name = zip.name_ending(cat('/', kPickleName));
+  if (!pickle_name) throw failure("is a zip without data.pkl, so not from torch.save; unpack it");
+  const std::string top = pickle_name->substr(0, pickle_name->size() - kPickleName.size());
+  if (const auto order = zip.find(top + "byteorder")) {
+    if (order->size() > 16 || file.read(*order) != "little") throw big_endian();
+  }
+  const Range where = zip.find(*pickle_name).value();
+  if (where.size() > Pickle::kLongest) throw failure("its pickle is over 64 MiB long");
+  const std::string bytes = file.read(where);
+  ByteCursor cursor(bytes, "pickle");
+  const Pickle pickle(cursor);
+
+  std::map<std::string_view, Range> located;
+  return read_state_dict(pickle.root(), [&](std::string_view key) {
+    auto [known, fresh] = located.try_emplace(key);
+    if (fresh) {
+      const auto range = zip.find(top + "data/" + std::string(key));
+      if (!range) throw missing_storage(key);
+      known->second = *range;
+    }
+    return known->second;
+  });
+}
+
+/// Five pickles, then each storage: its element count and its data. `head` must hold the pickles.
+FileContents read_plain_form(const File& file, Range extent, std::string_view head) {
+  ByteCursor cursor(head, "pickle");
+  const Pickle magic(cursor);
+  const Pickle version(cursor);
+  const Pickle system(cursor);
+  const Pickle object(cursor);
+  const Pickle keys(cursor);
+  if (system.root().at("little_endian").count() == 0) throw big_endian();
+
+  std::map<std::string_view, StorageId> storages;
+  for (const PyValue& value : object.values()) {
+    if (const auto id = storage_id(value)) storages.emplace(id->key, *id);
+  }
+  std::map<std::string_view, Range> located;
+  int64_t end = extent.begin + std::ssize(head) - std::ssize(cursor.rest());
+  for (const PyValue* key : keys.root().items) {
+    const auto id = storages.find(key->string());
+    if (id == storages.end()) throw missing_storage(key->string());
+    const int64_t begin = end + int64_t{sizeof(int64_t)};
+    end = checked_add(begin, id->second.bytes);
+    located[id->first] = {begin, end};
+  }
+  if (end != extent.end) {
+    throw failure(end > extent.end ? "is cut short" : "is too long", ": its storages need ", end,
+                  " bytes, and it has ", file.size(), "; copy or download it again");
+  }
+  return read_state_dict(object.root(), [&](std::string_view key) {
+    if (!located.contains(key)) throw missing_storage(key);
+    return located.at(key);
+  });
+}
+
+}  // namespace
+
+bool looks_like_torch_save(std::string_view start) {
+  return start.starts_with(kZipMagic) ||
+         (start.starts_with('\x80') && start.find(kPlainMagic) != std::string_view::npos);
+}
+
+FileContents read_torch_save(const File& file, Range extent) {
+  const auto head = [&](int64_t bytes) {
+    return file.read({extent.begin, std::min(extent.end, extent.begin + bytes)});
+  };
+  if (head(kZipMagic.size()) == kZipMagic) return read_zip_form(file, extent);
+  // Only parsing the pickles tells where they end.
+  for (int64_t reach = kMiB;; reach *= 8) {
+    try {
+      return read_plain_form(file, extent, head(reach));
+    } catch (const ByteCursor::Exhausted&) {
+      if (reach >= std::min(extent.size(), Pickle::kLongest)) throw;
+    }
+  }
+}
+
+}  // namespace tpload

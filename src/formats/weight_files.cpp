@@ -1,0 +1,99 @@
+#include "formats/weight_files.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/wire.h"
+#include "formats/safetensors.h"
+#include "formats/torch_save.h"
+
+namespace tpload {
+namespace {
+
+/// Names what a failed download tends to leave in a file's place.
+void reject_impostors(const File& file, std::string_view start) {
+  if (file.size() == 0) throw failure("is empty; copy or download it again");
+  if (start.starts_with("version https://git-lfs")) {
+    throw failure("is a Git LFS pointer, not the weights; run `git lfs pull` in its folder");
+  }
+  if (start.find_first_not_of('\0') == std::string_view::npos) {
+    throw failure("starts with zeros, as an unfinished download does; download it again");
+  }
+  const std::string_view text =
+      start.substr(std::min(start.find_first_not_of(" \t\r\n\xef\xbb\xbf"), start.size()));
+  for (const std::string_view tag : {"<!DOCTYPE", "<!doctype", "<html", "<HTML", "<?xml"}) {
+    if (text.starts_with(tag)) {
+      throw failure("is an HTML page, not the weights; download it again from the file's raw ",
+                    "address, logged in if the model is gated");
+    }
+  }
+  if (start.starts_with("GGUF")) {
+    throw failure("is a GGUF file, which tpload does not read; get the model's safetensors");
+  }
+}
+
+}  // namespace
+
+void FileContents::add(std::string name, const View& view) {
+  if (tensors.size() == kMostTensorsInFile) {
+    throw failure("holds over ", kMostTensorsInFile,
+                  " tensors, which is tpload's limit for a file");
+  }
+  if (name.size() > kLongestTensorName) {
+    throw failure("a tensor's name is over ", kLongestTensorName, " bytes long");
+  }
+  tensors.push_back({std::move(name), view});
+}
+
+FileContents read_file_contents(const File& file) {
+  const std::string start = file.read({0, std::min<int64_t>(file.size(), 64)});
+  reject_impostors(file, start);
+  if (looks_like_torch_save(start)) return read_torch_save(file, {0, file.size()});
+  if (looks_like_safetensors(start) || file.path().ends_with(".safetensors")) {
+    return read_safetensors(file);
+  }
+  throw failure("is neither a safetensors file nor one from torch.save: it starts with ",
+                in_quotes(start.substr(0, 16)), "; copy or download it again");
+}
+
+std::vector<std::vector<StoredTensor>> read_weight_files(Storage& storage,
+                                                         const std::vector<std::string>& paths,
+                                                         Catalog& catalog) {
+  const std::vector<Parsed> parsed =
+      storage.parse_each(paths, [](const File& file) { return to_wire(read_file_contents(file)); });
+  std::vector<std::string> errors;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    if (!parsed[i].error.empty()) errors.push_back(printable(paths[i]) + ": " + parsed[i].error);
+  }
+  if (errors.size() == 1) throw failure(errors.front());
+  if (!errors.empty()) {
+    throw failure(errors.size(), " of ", paths.size(), " files cannot be loaded:\n  ",
+                  join(errors, "\n  "));
+  }
+
+  std::vector<std::vector<StoredTensor>> tensors(paths.size());
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    auto contents = from_wire<FileContents>(parsed[i].result);
+    const int file = static_cast<int>(catalog.files.size());
+    catalog.files.push_back({paths[i], parsed[i].size});
+    if (catalog.format.empty()) catalog.format = contents.format;
+    catalog.skipped.insert(catalog.skipped.end(), contents.skipped.begin(), contents.skipped.end());
+    tensors[i].reserve(contents.tensors.size());
+    for (auto& [name, view] : contents.tensors) {
+      tensors[i].push_back({std::move(name), view.dtype, view.box.shape, {{file, view}}});
+    }
+  }
+  return tensors;
+}
+
+std::string path_inside(const std::string& folder, const std::string& name) {
+  const std::vector<std::string> parts = split_text(name, '/');
+  if (parts.front().empty() || std::ranges::count(parts, "..") > 0 ||
+      name.find('\0') != std::string::npos) {
+    throw failure("names the file ", in_quotes(name), ", which lies outside the checkpoint's ",
+                  "folder; put the file in the folder, or a link to it");
+  }
+  return path_join(folder, name);
+}
+
+}  // namespace tpload

@@ -1,0 +1,49 @@
+#include "io/source_files.h"
+
+#include "core/errors.h"
+
+namespace tpload {
+namespace {
+
+/// Well within the usual limit of 1,024 descriptors, at two for each file.
+constexpr std::size_t kMostOpenFiles = 128;
+
+void require_same_version(const Stamp& found, const Stamp& parsed) {
+  if (found == parsed) return;
+  throw failure(
+      "changed after its header was read",
+      found.size == parsed.size ? "" : cat(", from ", parsed.size, " to ", found.size, " bytes"),
+      "; wait until it is fully written, and load again");
+}
+
+}  // namespace
+
+std::shared_ptr<const File> SourceFiles::open(int file) {
+  const std::lock_guard lock(mutex_);
+  if (open_[file]) return open_[file];
+  auto opened = std::make_shared<File>(path(file));
+  require_same_version(opened->stamp(), sources_[file].location.stamp);
+  if (access(file) == Access::direct) opened->enable_direct_reads();
+  if (oldest_first_.size() == kMostOpenFiles) {
+    closed_.push_back(oldest_first_.front());
+    open_[oldest_first_.front()] = nullptr;
+    oldest_first_.pop_front();
+  }
+  oldest_first_.push_back(file);
+  open_[file] = opened;
+  return opened;
+}
+
+void SourceFiles::check_unchanged() {
+  const std::lock_guard lock(mutex_);
+  for (const int file : oldest_first_) {
+    within(printable(path(file)), [&] { open_[file]->check_unchanged(); });
+  }
+  for (const int file : closed_) {
+    within(printable(path(file)),
+           [&] { require_same_version(stamp_of(path(file)), sources_[file].location.stamp); });
+  }
+  closed_.clear();
+}
+
+}  // namespace tpload

@@ -1,0 +1,242 @@
+#include "job/job.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "core/clock.h"
+#include "core/errors.h"
+#include "core/wire.h"
+#include "job/launcher.h"
+
+namespace tpload {
+namespace {
+
+/// Results travel down a tree, since one may be a large model's whole catalog.
+constexpr int kFanOut = 16;
+
+/// How long rank 0 waits to learn whether a failure is everyone's.
+constexpr double kFailureGrace = 0.3;
+
+/// The others outwait rank 0, whose account of a timeout is the better one.
+constexpr double kCoordinatorsLead = 2;
+
+std::string error_to_wire(const Error& error) {
+  return to_wire(error.kind(), std::string(error.what()));
+}
+
+Error error_from_wire(std::string_view bytes) {
+  ErrorKind kind{};
+  std::string message;
+  WireReader{bytes}(kind, message);
+  return {kind, message};
+}
+
+}  // namespace
+
+Job::Job(std::unique_ptr<Peers> peers, double timeout_seconds, Hooks hooks)
+    : peers_(std::move(peers)),
+      rank_(peers_ ? peers_->rank() : 0),
+      size_(peers_ ? peers_->size() : 1),
+      timeout_(usable_timeout(timeout_seconds)),
+      beat_seconds_(std::min(size_ > 64 ? 0.5 : 0.1, timeout_ / 8)),
+      hooks_(std::move(hooks)),
+      hosts_(size_),
+      watch_(rank_ == 0 ? size_ : 0) {
+  hosts_[rank_] = host_name();
+}
+
+void Job::run(const std::function<void()>& work) {
+  try {
+    enter("start");
+    hosts_ = all_gather(hosts_[rank_]);
+    work();
+    barrier();
+    // After the last barrier nobody would hear of a failure, so nothing in it may fail.
+    hooks_.on_progress = nullptr;
+    barrier();
+  } catch (...) {
+    const Error verdict = fail(current_error());
+    if (peers_) peers_->close();
+    throw Error(verdict);
+  }
+  if (peers_) peers_->close();
+}
+
+void Job::enter(std::string phase, int64_t bytes_total) {
+  own_ = {std::move(phase), "", 0, own_.steps + 1};
+  progress_ = {own_.phase, 0, bytes_total};
+  next_progress_ = 0;
+  step();
+}
+
+void Job::poll(int64_t bytes_done, bool advanced, std::string_view own_work) {
+  own_.steps += advanced || bytes_done != own_.bytes_done ? 1 : 0;
+  own_.bytes_done = bytes_done;
+  own_.own_work = own_work;
+  step();
+}
+
+std::string Job::reduce(std::string mine, const Combine& combine) {
+  own_.own_work.clear();
+  ++own_.steps;
+  if (rank_ != 0) {
+    post(0, Kind::arrive, std::move(mine));
+    wait_until([&] { return result_.has_value(); }, &Job::step);
+    return std::exchange(result_, std::nullopt).value();
+  }
+  arrivals_[0] = std::move(mine);
+  wait_until([&] { return std::ssize(arrivals_) == size_; }, &Job::step);
+  std::vector<std::string> by_rank;
+  for (auto& [rank, bytes] : std::exchange(arrivals_, {})) by_rank.push_back(std::move(bytes));
+  std::string result = combine(std::move(by_rank));
+  pass_on_result(result);
+  return result;
+}
+
+std::vector<std::string> Job::all_gather(std::string mine) {
+  return from_wire<std::vector<std::string>>(
+      reduce(std::move(mine), [](const std::vector<std::string>& all) { return to_wire(all); }));
+}
+
+std::string Job::broadcast(std::string from_rank_zero) {
+  return reduce(rank_ == 0 ? std::move(from_rank_zero) : "",
+                [](std::vector<std::string> all) { return std::move(all.front()); });
+}
+
+void Job::post(int peer, Kind kind, std::string bytes) {
+  bytes.push_back(static_cast<char>(kind));
+  peers_->post(peer, std::move(bytes));
+}
+
+void Job::pass_on_result(const std::string& result) {
+  for (int child = rank_ * kFanOut + 1; child <= (rank_ + 1) * kFanOut && child < size_; ++child) {
+    post(child, Kind::result, result);
+  }
+}
+
+void Job::read_letters() {
+  while (auto letter = peers_ ? peers_->poll() : std::nullopt) {
+    const auto kind = static_cast<Kind>(letter->bytes.back());
+    letter->bytes.pop_back();
+    handle(letter->from, kind, std::move(letter->bytes));
+  }
+}
+
+void Job::handle(int from, Kind kind, std::string bytes) {
+  switch (kind) {
+    case Kind::beat:
+      watch_.hear(from, from_wire<Beat>(bytes));
+      post(from, Kind::answer, to_wire(watch_.bytes_done(own_.phase)));
+      break;
+    case Kind::answer:
+      unanswered_since_.reset();
+      progress_.bytes_done = from_wire<int64_t>(bytes);
+      break;
+    case Kind::arrive:
+      watch_.hear_arrival(from);
+      arrivals_[from] = std::move(bytes);
+      break;
+    case Kind::result:
+      pass_on_result(bytes);
+      result_ = std::move(bytes);
+      break;
+    case Kind::failed:
+      failures_.emplace_back(from, error_from_wire(bytes));
+      break;
+    case Kind::verdict:
+      conclude(error_from_wire(bytes), false);
+      break;
+  }
+}
+
+void Job::keep_in_touch() {
+  read_letters();
+  if (rank_ == 0 || verdict_) return;
+  if (unanswered_since_) {
+    if (now() - *unanswered_since_ > timeout_ + kCoordinatorsLead)
+      conclude(silent_coordinator(), rank_ == 1);
+  } else if (now() >= next_beat_) {
+    post(0, Kind::beat, to_wire(own_));
+    unanswered_since_ = now();
+    next_beat_ = now() + beat_seconds_;
+  }
+}
+
+void Job::step() {
+  keep_in_touch();
+  if (rank_ == 0 && !verdict_) {
+    watch_.hear(0, own_);
+    if (!failures_.empty()) settle_failures();
+    const auto has_arrived = [&](int rank) { return arrivals_.contains(rank); };
+    if (const auto stall = watch_.find_stall(timeout_, hosts_, has_arrived))
+      conclude(failure(*stall), true);
+  }
+  if (verdict_) throw Error(*verdict_);
+  if (hooks_.on_progress && now() >= next_progress_) {
+    next_progress_ = now() + beat_seconds_;
+    if (rank_ == 0) progress_.bytes_done = watch_.bytes_done(own_.phase);
+    progress_.bytes_done = std::min(progress_.bytes_done, progress_.bytes_total);
+    hooks_.on_progress(progress_);
+  }
+}
+
+/// Sleeps rather than spins, since the reader threads need the core; the longer, the deeper.
+void Job::wait_until(const std::function<bool()>& done, void (Job::*each_time)()) {
+  const double start = now();
+  for ((this->*each_time)(); !done(); (this->*each_time)()) {
+    std::this_thread::sleep_for(
+        std::chrono::duration<double>(std::min((now() - start) / 32 + 1e-6, 2e-3)));
+  }
+}
+
+Error Job::fail(const Error& error) {
+  try {
+    if (!verdict_ && rank_ != 0) {
+      post(0, Kind::failed, error_to_wire(error));
+      wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);
+    } else if (!verdict_) {
+      failures_.emplace_back(0, error);
+      settle_failures();
+    }
+  } catch (const Error&) {
+    // The network has failed too, so each rank must speak for itself.
+    conclude(Error(error.kind(), cat(describe_rank(rank_, hosts_), ": ", error.what())), true);
+  }
+  return verdict_.value();
+}
+
+void Job::settle_failures() {
+  const double deadline = now() + kFailureGrace;
+  const auto all_heard = [&] { return std::ssize(failures_) + std::ssize(arrivals_) >= size_; };
+  wait_until([&] { return all_heard() || now() > deadline; }, &Job::read_letters);
+  conclude(agreed_failure(), true);
+}
+
+void Job::conclude(const Error& verdict, bool reporter) {
+  if (verdict_) return;
+  verdict_ = verdict;
+  if (hooks_.on_failure) hooks_.on_failure(verdict, reporter);
+  for (int peer = 1; rank_ == 0 && peer < size_; ++peer)
+    post(peer, Kind::verdict, error_to_wire(verdict));
+}
+
+/// The first failure is the cause, and later ones may be its echoes.
+Error Job::agreed_failure() const {
+  const Error& first = failures_.front().second;
+  std::vector<int> alike;
+  for (const auto& [rank, error] : failures_) {
+    if (std::string_view(error.what()) == first.what()) alike.push_back(rank);
+  }
+  if (std::ssize(alike) == size_) return first;
+  return {first.kind(),
+          cat(describe_rank(std::ranges::min(alike), hosts_),
+              alike.size() > 1 ? cat(" and ", alike.size() - 1, " more") : "", ": ", first.what())};
+}
+
+Error Job::silent_coordinator() const {
+  return failure(no_progress_text(timeout_, own_.phase), silent_ranks_text({0}, hosts_));
+}
+
+}  // namespace tpload

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <tpload/error.h>
+#include <tpload/options.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "job/watch.h"
+#include "transport/peers.h"
+
+namespace tpload {
+
+/// A bad timeout is refused like any bad option, and the job needs a good one to get that far.
+inline double usable_timeout(double seconds) { return seconds > 0 ? seconds : Options().timeout; }
+
+/// The ranks of one load, which succeed or fail together. Rank 0 coordinates: the others tell it
+/// that they are alive, have arrived at a collective, or have failed, and it answers. So a failure
+/// reaches every rank with one message, and a timeout can say who is missing.
+///
+/// A lone process is a job of one. One thread drives it.
+class Job {
+ public:
+  struct Hooks {
+    std::function<void(const Progress&)> on_progress;
+
+    /// Called once, before any clean-up that might block. `reporter` is true on one rank.
+    std::function<void(const Error&, bool reporter)> on_failure;
+  };
+
+  using Combine = std::function<std::string(std::vector<std::string> by_rank)>;
+
+  /// `peers` is null for a lone process.
+  Job(std::unique_ptr<Peers> peers, double timeout_seconds, Hooks hooks);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  const std::string& host(int rank) const { return hosts_[rank]; }
+  std::string describe(int rank) const { return describe_rank(rank, hosts_); }
+  Transport& host_transport() { return peers_->transport(); }
+
+  /// Runs this rank's part. Whatever any rank throws is thrown here on all, as one Error.
+  void run(const std::function<void()>& work);
+
+  // The rest is for `work` to call.
+
+  void enter(std::string phase, int64_t bytes_total = 0);
+
+  /// Collective: rank 0 combines every rank's bytes, and all get the result.
+  std::string reduce(std::string mine, const Combine& combine);
+  std::vector<std::string> all_gather(std::string mine);
+  std::string broadcast(std::string from_rank_zero);
+  void barrier() { broadcast(""); }
+
+  /// Long local work calls this often. It throws once the job has failed or timed out.
+  /// `bytes_done` counts from the start of the phase.
+  void poll(int64_t bytes_done, bool advanced, std::string_view own_work);
+
+  /// Tells all ranks, and returns the error that they agree on. Code that must clean up together
+  /// with the other ranks calls it first.
+  Error fail(const Error& error);
+
+ private:
+  enum class Kind : char { beat, answer, arrive, result, failed, verdict };
+
+  void post(int peer, Kind kind, std::string bytes);
+  void read_letters();
+  void handle(int from, Kind kind, std::string bytes);
+  void pass_on_result(const std::string& result);
+  void keep_in_touch();
+  void step();
+  void wait_until(const std::function<bool()>& done, void (Job::*each_time)());
+  void settle_failures();
+  void conclude(const Error& verdict, bool reporter);
+  Error agreed_failure() const;
+  Error silent_coordinator() const;
+
+  std::unique_ptr<Peers> peers_;
+  int rank_;
+  int size_;
+  double timeout_;
+  double beat_seconds_;
+  Hooks hooks_;
+  std::vector<std::string> hosts_;
+
+  Beat own_;
+  Progress progress_;
+  double next_beat_ = 0;
+  double next_progress_ = 0;
+  std::optional<Error> verdict_;
+
+  // On rank 0.
+  Watch watch_;
+  std::map<int, std::string> arrivals_;
+  std::vector<std::pair<int, Error>> failures_;  ///< In the order in which they were heard of.
+
+  // On the others.
+  std::optional<double> unanswered_since_;
+  std::optional<std::string> result_;
+};
+
+}  // namespace tpload

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "io/source_files.h"
+#include "job/job.h"
+
+namespace tpload {
+
+/// The files that any rank of a job can see. Ranks with the same view of the file system form a
+/// site. A file on shared storage is parsed once in the job; copies on local disks are parsed once
+/// each, and must agree.
+class JobStorage final : public Storage {
+ public:
+  /// Collective. `own_path` is the checkpoint as this rank names it.
+  JobStorage(Job& job, std::string own_path);
+
+  /// The checkpoint as rank 0 names it. All other paths here are in those terms.
+  const std::string& path() const { return path_; }
+
+  Entry look(const std::string& path) override;
+  std::vector<Parsed> parse_each(const std::vector<std::string>& paths,
+                                 const Parser& parser) override;
+  Location locate(const std::string& path) const override { return locations_.at(path); }
+
+  /// How each parsed file is best read: here, and whether it is in memory at every site.
+  struct Probed {
+    Access access = Access::cached;
+    bool cached_everywhere = true;
+  };
+
+  /// Collective.
+  std::vector<Probed> probe(const std::vector<std::string>& paths);
+
+ private:
+  struct Sighting;
+  struct Copy;
+
+  std::string local_path(const std::string& path) const;
+  bool leads_site() const { return sites_[site_].front() == job_.rank(); }
+  std::vector<std::vector<Sighting>> sight(const std::vector<std::string>& paths);
+  std::vector<Copy> find_copies(const std::vector<std::vector<Sighting>>& by_site,
+                                std::size_t file) const;
+  void remember(const std::string& path, const std::vector<Copy>& copies);
+
+  Job& job_;
+  std::string own_path_;
+  std::string path_;
+  std::vector<std::vector<int>> sites_;  ///< Each one's ranks, in order.
+  std::size_t site_ = 0;
+  std::map<std::string, Location> locations_;
+};
+
+}  // namespace tpload

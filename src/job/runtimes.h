@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "device/gpu_runtime.h"
+#include "transport/mpi_runtime.h"
+
+// MPI and CUDA live in libraries of their own, opened on demand: a login node may have neither.
+
+namespace tpload {
+
+MpiRuntime& load_mpi_runtime();
+
+struct GpuSupport {
+  GpuRuntime* runtime = nullptr;  ///< Null if no GPU can be used.
+  std::string why_not;
+  bool gpu_present = false;  ///< It may be, and still be of no use to a CPU-only build.
+};
+
+GpuSupport find_gpu_support();
+
+/// The ranks that mpirun or srun started; null for a lone process. Refuses a launch whose tasks
+/// cannot reach each other.
+std::unique_ptr<Peers> connect_launched_ranks(double timeout_seconds);
+
+}  // namespace tpload

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "job/job.h"
+#include "placement/placement.h"
+
+// Ranks plan apart from each other, so they must know that they start from the same inputs.
+
+namespace tpload {
+
+/// Collective. Refuses, naming the option, unless all ranks share those that shape the plan.
+void require_same_options(Job& job, const Options& options);
+
+/// Collective. Compares a hash of what is stored and of what is wanted.
+void require_same_inputs(Job& job, const Checkpoint& checkpoint, const Placement& placement);
+
+}  // namespace tpload

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "device/gpu_runtime.h"
+#include "job/job.h"
+
+namespace tpload {
+
+/// What this rank runs on.
+struct Hardware {
+  GpuRuntime* runtime = nullptr;  ///< Null on the host path.
+  int gpu = -1;
+
+  int cpus = 1;  ///< Its share of those that it may run on.
+  std::vector<std::string> warnings;
+};
+
+/// Collective. Refuses a job in which only some ranks have a GPU, or two share one.
+Hardware choose_hardware(Job& job, const Options& options);
+
+int64_t peak_rss();
+
+}  // namespace tpload

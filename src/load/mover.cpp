@@ -1,0 +1,130 @@
+#include "load/mover.h"
+
+#include "core/errors.h"
+
+namespace tpload {
+namespace {
+
+/// From the page cache, a read of one page costs about what passing it to another rank does.
+constexpr int64_t kShortestCachedRun = 4 * kKiB;
+
+/// A disk or a file server needs many requests in flight, however few the CPUs.
+constexpr int kLeastThreadsForDisks = 8;
+constexpr int kMostThreads = 16;
+
+Access chosen_access(const Options& options, Access probed, int ranks) {
+  switch (options.io) {
+    case Io::cached:
+      return Access::cached;
+    case Io::direct:
+      return Access::direct;
+    case Io::buffered:
+      return Access::buffered;
+    case Io::automatic:
+      break;
+  }
+  // Ranks that read the same bytes should at least share them through the page cache.
+  const bool rereads = options.exchange == Exchange::never && ranks > 1;
+  return probed == Access::direct && rereads ? Access::buffered : probed;
+}
+
+}  // namespace
+
+Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
+             const Hardware& hardware, const Options& options, Timeline& timeline)
+    : job_(job), hardware_(hardware), options_(options), timeline_(timeline) {
+  std::vector<std::string> paths;
+  paths.reserve(files.size());
+  for (const SourceFile& file : files) paths.push_back(file.path);
+  const auto probed = options.io == Io::automatic
+                          ? storage.probe(paths)
+                          : std::vector<JobStorage::Probed>(
+                                paths.size(), {Access::cached, options.io == Io::cached});
+  std::vector<SourceFiles::Source> sources;
+  bool all_cached = true;
+  for (std::size_t file = 0; file < paths.size(); ++file) {
+    sources.push_back(
+        {storage.locate(paths[file]), chosen_access(options, probed[file].access, job.size())});
+    all_cached &= sources.back().access == Access::cached;
+    traits_.push_back({.readers = sources.back().location.readers});
+    if (probed[file].cached_everywhere && options.exchange == Exchange::automatic) {
+      traits_.back().shortest_run = kShortestCachedRun;
+    }
+  }
+  files_ = std::make_unique<SourceFiles>(std::move(sources));
+
+  const int64_t bounce = StagingBudget::divide(options.staging, 1, true).bounce;
+  const int wanted =
+      std::clamp(hardware.cpus, all_cached ? 1 : kLeastThreadsForDisks, kMostThreads);
+  const int64_t threads =
+      std::min<int64_t>(options.threads.value_or(wanted), bounce / Reader::kLeastBounce);
+  bounce_bytes_ =
+      std::min(bounce / threads, all_cached ? kMiB : 4 * kMiB + 2 * File::kDirectAlignment);
+  pool_ = std::make_unique<WorkerPool>(static_cast<int>(threads));
+}
+
+PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
+  return {.mesh = mesh,
+          .files = traits_,
+          .budget = StagingBudget::divide(options_.staging, mesh.dp, on_host),
+          .exchange = options_.exchange != Exchange::never,
+          .stage_everything = !on_host};
+}
+
+void Mover::connect(const Device& device) {
+  if (device.is_host()) {
+    transport_ = &job_.host_transport();
+  } else {
+    const std::string id = job_.broadcast(job_.rank() == 0 ? hardware_.runtime->new_nccl_id() : "");
+    nccl_ = hardware_.runtime->connect(hardware_.gpu, id, job_.rank(), job_.size());
+    transport_ = nccl_.get();
+  }
+  if (transport_name_ != "nccl") transport_name_ = transport_->name();
+}
+
+void Mover::require_readable(const Plan& plan) const {
+  const auto check = [&](const Read& read) {
+    const std::vector<int>& readers = traits_[read.file].readers;
+    if (readers.empty() || std::ranges::binary_search(readers, job_.rank())) return;
+    throw failure(printable(files_->path(read.file)), ": is missing on this host, and only ",
+                  job_.describe(readers.front()),
+                  " and its like can read it; copy it here, or drop --exchange never");
+  };
+  std::ranges::for_each(plan.direct_reads, check);
+  for (const Round& round : plan.rounds) std::ranges::for_each(round.reads, check);
+}
+
+void Mover::run(const Plan& plan, Device& device, const std::function<Destination()>& allocate) {
+  Destination destination;
+  std::shared_ptr<Engine> engine;
+  try {
+    if (plan.job_exchanges) connect(device);
+    require_readable(plan);
+    destination = allocate();
+    engine = std::make_shared<Engine>(plan, destination.targets,
+                                      Engine::Parts{*files_, *pool_, device, transport_, timeline_},
+                                      bounce_bytes_);
+    engine->run([&](const Engine::Status& status) {
+      job_.poll(bytes_read_ + status.bytes_read, status.advanced, status.own_work);
+    });
+    finished_at_ = now();
+    if (transport_ != nullptr) {
+      job_.barrier();
+      transport_->finish();
+    }
+  } catch (...) {
+    const Error verdict = job_.fail(current_error());
+    const bool network_quiet = transport_ == nullptr || transport_->abandon();
+    pool_->cancel();
+    if (!device.settle() || !network_quiet) {
+      static auto* const leaked = new std::vector<std::any>;
+      leaked->insert(leaked->end(), {std::move(engine), std::move(destination.owner)});
+    }
+    throw Error(verdict);
+  }
+  transport_ = nullptr;
+  bytes_read_ += plan.bytes_read;
+  bytes_sent_ += plan.bytes_sent;
+}
+
+}  // namespace tpload

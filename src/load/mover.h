@@ -1,0 +1,62 @@
+#pragma once
+
+#include "engine/engine.h"
+#include "job/job_storage.h"
+#include "load/hardware.h"
+
+namespace tpload {
+
+/// Moves weights from a checkpoint's files into memory, for one rank of a job. It owns the reader
+/// threads and open files, and sees to it that a failure ends every rank's part cleanly.
+class Mover {
+ public:
+  /// Collective: it probes the storage. The arguments outlive it.
+  Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
+        const Hardware& hardware, const Options& options, Timeline& timeline);
+
+  WorkerPool& pool() { return *pool_; }
+  const SourceFiles& files() const { return *files_; }
+
+  /// A request with all but its demands filled in.
+  PlanRequest blank_request(const Mesh& mesh, bool on_host) const;
+
+  struct Destination {
+    std::vector<Target> targets;
+
+    /// Keeps their memory alive. It is leaked if a failure leaves a device or a lost peer writing.
+    std::any owner;
+  };
+
+  /// Runs a plan; collective if its job exchanges anything. NCCL starts while `allocate` runs.
+  void run(const Plan& plan, Device& device, const std::function<Destination()>& allocate);
+
+  /// Of all the plans that have run.
+  int64_t bytes_read() const { return bytes_read_; }
+  int64_t bytes_sent() const { return bytes_sent_; }
+  const std::string& transport_name() const { return transport_name_; }
+
+  /// When this rank's last byte was in place.
+  double finished_at() const { return finished_at_; }
+
+ private:
+  void connect(const Device& device);
+  void require_readable(const Plan& plan) const;
+
+  Job& job_;
+  const Hardware& hardware_;
+  const Options& options_;
+  Timeline& timeline_;
+  std::vector<FileTraits> traits_;
+  std::unique_ptr<SourceFiles> files_;
+  int64_t bounce_bytes_ = 0;
+  std::unique_ptr<WorkerPool> pool_;
+  std::unique_ptr<Transport> nccl_;
+  Transport* transport_ = nullptr;
+
+  int64_t bytes_read_ = 0;
+  int64_t bytes_sent_ = 0;
+  std::string transport_name_ = "none";
+  double finished_at_ = 0;
+};
+
+}  // namespace tpload

@@ -1,0 +1,247 @@
+#include "model/architecture.h"
+
+#include <deque>
+#include <set>
+
+#include "core/errors.h"
+#include "core/json.h"
+#include "model/builtin.h"
+#include "model/expression.h"
+
+namespace tpload {
+namespace {
+
+using Field = JsonField<Json>;
+using Node = Architecture::Node;
+
+/// Applies a file on top of those that it extends.
+class ArchitectureReader {
+ public:
+  Architecture read(const std::string& name, std::string_view text) {
+    apply(text);
+    if (result_.root.children.empty()) throw failure("lacks the key 'modules'");
+    result_.name = name;
+    return std::move(result_);
+  }
+
+ private:
+  void apply(std::string_view text) {
+    const Field root(files_.emplace_back(parse_ordered_json(text)));
+    root.allow_only({"model_types", "extends", "base_prefix", "sizes", "splits", "blocks",
+                     "modules", "ignored", "keep_fp32", "keep_fp32_strict", "layouts"});
+    if (const auto base = root.find("extends")) apply(builtin_text(*base));
+    const auto types = root.find("model_types");
+    result_.model_types = types ? types->texts() : std::vector<std::string>();
+    if (const auto prefix = root.find("base_prefix")) result_.base_prefix = prefix->text();
+    for (const auto& [name, field] : members_of(root, "sizes")) {
+      result_.sizes[name] = expression(field, Names::any);
+    }
+    for (const auto& [name, field] : members_of(root, "splits")) read_split(name, field);
+    for (const auto& [name, field] : members_of(root, "blocks"))
+      blocks_.insert_or_assign(name, field);
+    if (const auto modules = root.find("modules")) read_node(*modules, result_.root, 0);
+    append_texts(root, "ignored", result_.ignored);
+    append_texts(root, "keep_fp32", result_.keep_fp32);
+    append_texts(root, "keep_fp32_strict", result_.keep_fp32_strict);
+    for (const auto& [name, field] : members_of(root, "layouts")) read_layout(name, field);
+  }
+
+  static std::vector<std::pair<std::string, Field>> members_of(const Field& root, const char* key) {
+    const auto field = root.find(key);
+    return field ? field->members() : std::vector<std::pair<std::string, Field>>();
+  }
+
+  static void append_texts(const Field& root, const char* key, std::vector<std::string>& all) {
+    if (const auto field = root.find(key))
+      std::ranges::move(field->texts(), std::back_inserter(all));
+  }
+
+  static std::string_view builtin_text(const Field& field) {
+    std::vector<std::string> names;
+    for (const auto& [name, json] : builtin_architectures()) {
+      if (name == field.text()) return json;
+      names.emplace_back(name);
+    }
+    field.reject("no such built-in architecture" + suggest(field.text(), names));
+  }
+
+  template <class Map>
+  static std::vector<std::string> keys_of(const Map& map) {
+    std::vector<std::string> keys;
+    keys.reserve(map.size());
+    for (const auto& entry : map) keys.push_back(entry.first);
+    return keys;
+  }
+
+  /// Only "sizes" may name the config's keys, so that a misspelling anywhere else is caught.
+  enum class Names { any, sizes };
+
+  std::string expression(const Field& field, Names allowed) const {
+    const bool literal = field.raw().is_number() || field.raw().is_boolean();
+    std::string text = literal ? field.raw().dump() : field.text();
+    const auto check_name = [&](const std::string& name) {
+      const std::string size = name.ends_with(".index") ? name.substr(0, name.rfind('.')) : name;
+      if (allowed == Names::sizes && !result_.sizes.contains(size)) {
+        std::vector<std::string> known = keys_of(result_.sizes);
+        std::ranges::move(keys_of(result_.splits), std::back_inserter(known));
+        throw failure(in_quotes(name), " is not under 'sizes'", suggest(name, known));
+      }
+      return SortedJson();
+    };
+    try {
+      evaluate(text, {check_name, [](const std::string&) { return SortedJson(); }});
+    } catch (const Error& error) {
+      field.reject(error.what());
+    }
+    return text;
+  }
+
+  void read_split(const std::string& name, const Field& field) {
+    static const std::map<std::string, Split::Kind> kinds{{"rows", Split::Kind::rows},
+                                                          {"heads", Split::Kind::heads},
+                                                          {"kv_heads", Split::Kind::kv_heads},
+                                                          {"vocabulary", Split::Kind::vocabulary}};
+    field.allow_only({"kind", "count", "unit", "groups"});
+    if (result_.sizes.contains(name)) field.reject("a size has that name too; rename one");
+    const auto kind = kinds.find(field.at("kind").text());
+    if (kind == kinds.end()) field.at("kind").reject("must be one of " + join(keys_of(kinds)));
+    const std::string count = expression(field.at("count"), Names::sizes);
+    const auto unit = field.find("unit");
+    const auto groups = field.find("groups");
+    if (groups && kind->second != Split::Kind::heads) groups->reject("only heads have groups");
+    result_.splits[name] = {kind->second, count, unit ? expression(*unit, Names::sizes) : "1",
+                            groups ? expression(*groups, Names::sizes) : count};
+  }
+
+  std::vector<Architecture::AxisSpec> read_shape(const Field& field) const {
+    std::vector<Architecture::AxisSpec> shape;
+    int split_axes = 0;
+    for (const Field& axis : field.items()) {
+      const bool fused = axis.raw().is_array();
+      if (!fused && !(axis.raw().is_string() && result_.splits.contains(axis.text()))) {
+        shape.push_back({expression(axis, Names::sizes)});
+        continue;
+      }
+      shape.push_back(fused ? axis.texts() : Architecture::AxisSpec{axis.text()});
+      if (shape.back().empty()) axis.reject("is empty");
+      for (const std::string& name : shape.back()) {
+        const auto split = result_.splits.find(name);
+        if (split == result_.splits.end()) {
+          axis.reject(in_quotes(name) + " is not under 'splits'" +
+                      suggest(name, keys_of(result_.splits)));
+        }
+        if (fused && split->second.kind == Split::Kind::vocabulary) {
+          axis.reject("a vocabulary cannot be fused");
+        }
+      }
+      if (++split_axes > 1) field.reject("only one axis may be split");
+    }
+    return shape;
+  }
+
+  void read_attribute(const std::string& key, const Field& field, Node& node, int depth) {
+    if (key == "@shape") {
+      node.shape = read_shape(field);
+    } else if (key == "@class") {
+      node.class_name = field.text();
+    } else if (key == "@if") {
+      node.condition = expression(field, Names::sizes);
+    } else if (key == "@tied_to") {
+      node.tied_to = field.text();
+    } else if (key == "@tied_if") {
+      node.tie_condition = expression(field, Names::sizes);
+    } else if (key == "@computed") {
+      node.computed = field.flag();
+    } else if (key == "@use") {
+      const auto block = blocks_.find(field.text());
+      if (block == blocks_.end())
+        field.reject("no such block" + suggest(field.text(), keys_of(blocks_)));
+      read_node(block->second, node, depth + 1);
+    } else {
+      field.reject("unknown key" + suggest(key, {"@shape", "@class", "@if", "@tied_to", "@tied_if",
+                                                 "@computed", "@use"}));
+    }
+  }
+
+  /// A dotted key walks down the tree, making the modules on its way; null removes a node.
+  void read_child(const std::string& key, const Field& field, Node& parent, int depth) {
+    const std::size_t dot = key.find('.');
+    const std::string component = key.substr(0, dot);
+    const std::string repeat(placeholder_in(component));
+    if (component.empty()) field.reject("has an empty component");
+    if (!repeat.empty() && !result_.sizes.contains(repeat)) {
+      field.reject(in_quotes(repeat) + " is not under 'sizes'" +
+                   suggest(repeat, keys_of(result_.sizes)));
+    }
+    auto child = std::ranges::find(parent.children, component, &Node::component);
+    if (child == parent.children.end()) {
+      if (field.raw().is_null()) field.reject("removes something that is not there");
+      child = parent.children.insert(child, Node{component});
+    }
+    if (dot != std::string::npos) return read_child(key.substr(dot + 1), field, *child, depth + 1);
+    if (!field.raw().is_null()) return read_node(field, *child, depth + 1);
+    parent.children.erase(child);
+  }
+
+  void read_node(const Field& field, Node& node, int depth) {
+    if (depth > 64 || ++nodes_read_ > 100'000)
+      field.reject("nests too deeply; does a block use itself?");
+    if (field.raw().is_array()) {
+      node.shape = read_shape(field);
+      node.condition.clear();
+    } else {
+      for (const auto& [key, member] : field.members()) {
+        key.starts_with('@') ? read_attribute(key, member, node, depth)
+                             : read_child(key, member, node, depth);
+      }
+    }
+    if (node.shape && !node.children.empty()) field.reject("is both a tensor and a module");
+    if (!node.shape && (!node.tied_to.empty() || node.computed)) field.reject("lacks '@shape'");
+  }
+
+  void read_layout(const std::string& name, const Field& field) {
+    if (name == "hf" || name == "native") field.reject("that layout cannot be redefined");
+    auto& renamings = result_.layouts[name];
+    renamings.clear();
+    if (field.raw().is_null()) {
+      result_.layouts.erase(name);
+      return;
+    }
+    const auto placeholders = [](const NamePattern& pattern) {
+      std::set<std::string_view> all{""};
+      for (const std::string& component : pattern.components())
+        all.insert(placeholder_in(component));
+      return all;
+    };
+    for (const auto& [key, source] : field.members()) {
+      renamings.push_back({NamePattern(key), NamePattern(source.text())});
+      if (placeholders(renamings.back().name) != placeholders(renamings.back().source)) {
+        source.reject("both names must have the same placeholders");
+      }
+    }
+  }
+
+  Architecture result_;
+  std::deque<Json> files_;
+  std::map<std::string, Field> blocks_;
+  int nodes_read_ = 0;
+};
+
+}  // namespace
+
+Architecture parse_architecture(const std::string& name, std::string_view text) {
+  return ArchitectureReader().read(name, text);
+}
+
+std::optional<Architecture> find_architecture(const std::string& model_type) {
+  const std::string wanted = dump_json(model_type);
+  for (const auto& [name, text] : builtin_architectures()) {
+    // Most files can be ruled out unparsed.
+    if (text.find(wanted) == std::string_view::npos) continue;
+    Architecture architecture = parse_architecture(std::string(name), text);
+    if (std::ranges::count(architecture.model_types, model_type) > 0) return architecture;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tpload

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/names.h"
+#include "model/split.h"
+
+namespace tpload {
+
+/// An architecture file, checked but not yet applied to a config. docs/adding-a-model.md specifies
+/// the keys. Every size and condition here is an expression.
+struct Architecture {
+  struct SplitSpec {
+    Split::Kind kind = Split::Kind::rows;
+    std::string count;
+    std::string unit;
+    std::string groups;
+  };
+
+  /// One size, or one or more names of splits.
+  using AxisSpec = std::vector<std::string>;
+
+  /// A module, or a tensor if it has a shape.
+  struct Node {
+    std::string component;  ///< "{layers}" repeats the node that many times.
+    std::string class_name;
+    std::string condition;
+    std::optional<std::vector<AxisSpec>> shape;
+    std::string tied_to;
+    std::string tie_condition;
+    bool computed = false;
+    std::vector<Node> children;
+  };
+
+  /// A module or tensor of another layout, and the Hugging Face one that it is.
+  struct Renaming {
+    NamePattern name;
+    NamePattern source;
+  };
+
+  std::string name;
+  std::vector<std::string> model_types;
+  std::string base_prefix;
+  std::map<std::string, std::string> sizes;
+  std::map<std::string, SplitSpec> splits;
+  Node root;
+  std::vector<std::string> ignored;
+  std::vector<std::string> keep_fp32;
+  std::vector<std::string> keep_fp32_strict;
+  std::map<std::string, std::vector<Renaming>> layouts;
+};
+
+/// Errors name the key.
+Architecture parse_architecture(const std::string& name, std::string_view text);
+
+/// The built-in architecture for a config's `model_type`.
+std::optional<Architecture> find_architecture(const std::string& model_type);
+
+}  // namespace tpload

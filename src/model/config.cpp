@@ -1,0 +1,53 @@
+#include "model/config.h"
+
+#include "core/errors.h"
+#include "core/json.h"
+#include "model/names.h"
+
+namespace tpload {
+
+ModelConfig::ModelConfig() : json_(std::make_shared<SortedJson>()) {}
+
+ModelConfig::ModelConfig(std::string path, std::string text)
+    : path_(std::move(path)), text_(std::move(text)) {
+  within(printable(path_), [&] {
+    json_ = std::make_shared<SortedJson>(parse_json(text_));
+    if (!json_->is_object()) throw failure("is not a JSON object; restore the model's own file");
+  });
+}
+
+const SortedJson& ModelConfig::find(std::string_view key) const {
+  static const SortedJson absent;
+  const SortedJson* value = json_.get();
+  for (const std::string& component : split_text(key, '.')) {
+    const auto found = value->find(component);
+    if (found == value->end()) return absent;
+    value = &*found;
+  }
+  return *value;
+}
+
+std::string ModelConfig::model_type() const {
+  if (find("model_type").is_string()) return find("model_type");
+  return find("dim").is_number() && find("n_heads").is_number() ? "llama" : "";
+}
+
+std::optional<ModelConfig::DeclaredDType> ModelConfig::dtype() const {
+  for (const char* section : {"", "text_config", "llm_config", "language_config"}) {
+    for (const char* name : {"dtype", "torch_dtype"}) {
+      const std::string key = dotted(section, name);
+      const SortedJson& value = find(key);
+      const auto named =
+          value.is_string() ? dtype_from_name(value.get<std::string>()) : std::nullopt;
+      if (named && is_castable(*named)) return DeclaredDType{*named, key};
+    }
+  }
+  return std::nullopt;
+}
+
+bool ModelConfig::is_quantized() const {
+  return find("quantization_config").is_object() ||
+         find("text_config.quantization_config").is_object();
+}
+
+}  // namespace tpload

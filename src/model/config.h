@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+
+#include "core/dtype.h"
+
+namespace tpload {
+
+/// A checkpoint's config.json or params.json. Other programs write these, so unknown keys are fine.
+class ModelConfig {
+ public:
+  /// For a checkpoint that has none.
+  ModelConfig();
+  ModelConfig(std::string path, std::string text);
+
+  const std::string& path() const { return path_; }
+  const std::string& text() const { return text_; }
+
+  /// The value under a dotted key; null if there is none.
+  const nlohmann::json& find(std::string_view key) const;
+
+  /// Empty if it names none. Meta's params.json never does, and is known by its keys.
+  std::string model_type() const;
+
+  struct DeclaredDType {
+    DType dtype;
+    std::string key;
+  };
+  std::optional<DeclaredDType> dtype() const;
+
+  bool is_quantized() const;
+
+ private:
+  std::string path_;
+  std::string text_;
+  std::shared_ptr<const nlohmann::json> json_;
+};
+
+}  // namespace tpload

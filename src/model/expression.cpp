@@ -1,0 +1,138 @@
+#include "model/expression.h"
+
+#include <array>
+#include <cctype>
+#include <cmath>
+
+#include "core/errors.h"
+
+namespace tpload {
+namespace {
+
+using Value = SortedJson;
+
+/// From the loosest binding to the tightest. A longer sign stands before its own beginning.
+constexpr std::array<std::array<std::string_view, 6>, 6> kOperators{
+    {{"??"}, {"||"}, {"&&"}, {"==", "!=", "<=", ">=", "<", ">"}, {"+", "-"}, {"*", "/", "%"}}};
+
+double as_number(const Value& value) {
+  if (value.is_boolean()) return value.get<bool>() ? 1 : 0;
+  if (!value.is_number()) throw failure("expected a number, found ", in_quotes(value.dump()));
+  return value.get<double>();
+}
+
+Value finite_or_unknown(double number) { return std::isfinite(number) ? Value(number) : Value(); }
+
+Value apply_operator(std::string_view sign, const Value& left, const Value& right) {
+  if (sign == "??") return left.is_null() ? right : left;
+  if (left.is_null() || right.is_null()) return {};
+  if (sign == "==" || sign == "!=") return (left == right) == (sign == "==");
+  const double a = as_number(left);
+  const double b = as_number(right);
+  if (sign == "||") return a != 0 || b != 0;
+  if (sign == "&&") return a != 0 && b != 0;
+  if (sign[0] == '<') return sign == "<" ? a < b : a <= b;
+  if (sign[0] == '>') return sign == ">" ? a > b : a >= b;
+  if (sign == "+" || sign == "-") return finite_or_unknown(sign == "+" ? a + b : a - b);
+  return finite_or_unknown(sign == "*" ? a * b : sign == "/" ? a / b : std::fmod(a, b));
+}
+
+class Evaluator {
+ public:
+  Evaluator(std::string_view text, const Scope& scope) : rest_(text), scope_(scope) {}
+
+  Value whole() {
+    Value value = binary(0);
+    if (!rest_.empty()) throw failure("cannot read the expression from ", in_quotes(rest_));
+    return value;
+  }
+
+ private:
+  bool accept(std::string_view sign) {
+    while (rest_.starts_with(' ')) rest_.remove_prefix(1);
+    if (sign.empty() || !rest_.starts_with(sign)) return false;
+    rest_.remove_prefix(sign.size());
+    return true;
+  }
+
+  void require(std::string_view sign) {
+    if (!accept(sign)) throw failure("expected '", sign, "' before ", in_quotes(rest_));
+  }
+
+  Value binary(std::size_t level) {
+    if (level == kOperators.size()) return operand();
+    Value value = binary(level + 1);
+    for (;;) {
+      const auto& signs = kOperators[level];
+      const auto* sign = std::ranges::find_if(signs, [&](auto next) { return accept(next); });
+      if (sign == signs.end()) return value;
+      value = apply_operator(*sign, value, binary(level + 1));
+    }
+  }
+
+  Value operand() {
+    if (accept("!")) return apply_operator("==", apply_operator("||", operand(), false), false);
+    if (accept("(")) {
+      Value value = binary(0);
+      require(")");
+      return value;
+    }
+    if (accept("'")) {
+      const std::string text(rest_.substr(0, rest_.find('\'')));
+      rest_.remove_prefix(text.size());
+      require("'");
+      return text;
+    }
+    const std::string word(rest_.begin(), std::ranges::find_if(rest_, [](unsigned char c) {
+                             return std::isalnum(c) == 0 && c != '_' && c != '.';
+                           }));
+    if (word.empty()) throw failure("expected a name or a number before ", in_quotes(rest_));
+    rest_.remove_prefix(word.size());
+    if (const auto number = parse_number(word)) return *number;
+    if (word == "true" || word == "false") return word == "true";
+    return accept("(") ? call(word) : scope_.value_of(word);
+  }
+
+  Value call(const std::string& function) {
+    std::vector<Value> given;
+    do {
+      given.push_back(binary(0));
+    } while (accept(","));
+    require(")");
+    const auto is = [&](std::string_view name, std::size_t count) {
+      return function == name && given.size() == count;
+    };
+    if (is("if", 3)) return given[0].is_null() ? Value() : given[as_number(given[0]) != 0 ? 1 : 2];
+    if (!is("floor", 1) && !is("ceil", 1) && !is("rows", 1) && !is("round_up", 2) &&
+        !is("has", 2)) {
+      throw failure("there is no function ", in_quotes(function), " of ",
+                    counted(std::ssize(given), "argument"));
+    }
+    const Value& first = given.front();
+    const Value& last = given.back();
+    if (first.is_null() || last.is_null()) return {};
+    if (function == "floor") return std::floor(as_number(first));
+    if (function == "ceil") return std::ceil(as_number(first));
+    if (function == "rows") return scope_.rows_of(JsonField(first).text());
+    if (function == "round_up") {
+      return finite_or_unknown(std::ceil(as_number(first) / as_number(last)) * as_number(last));
+    }
+    if (first.is_string()) {
+      return first.get<std::string>().find(JsonField(last).text()) != std::string::npos;
+    }
+    return std::find(first.begin(), first.end(), last) != first.end();
+  }
+
+  std::string_view rest_;
+  const Scope& scope_;
+};
+
+}  // namespace
+
+SortedJson evaluate(std::string_view expression, const Scope& scope) {
+  // This also bounds the depth of the recursion.
+  if (expression.size() > 500) throw failure("the expression is over 500 characters long");
+  return Evaluator(expression, scope).whole();
+}
+
+}  // namespace tpload

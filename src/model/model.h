@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/box.h"
+#include "model/architecture.h"
+#include "model/config.h"
+
+namespace tpload {
+
+struct Module {
+  std::string name;  ///< Empty for the whole model.
+  std::string class_name;
+  int parent = -1;
+};
+
+/// A tensor as the architecture describes it, under its Hugging Face name.
+struct ModelTensor {
+  std::string name;
+  int module = 0;
+  Dims shape;
+  std::shared_ptr<const SplitRule> split;  ///< Null if every rank holds all of it.
+  int tied_to = -1;                        ///< The first tensor of its tie, if that is another.
+  bool expected = true;   ///< False for one that the config rules out, such as an unused bias.
+  bool computed = false;  ///< A buffer that the model makes itself, and no checkpoint provides.
+};
+
+/// An architecture, applied to a config. Modules and tensors are in the order of registration.
+struct Model {
+  Architecture architecture;
+  std::vector<Module> modules;
+  std::vector<ModelTensor> tensors;
+
+  /// Each tensor's name in "hf", or in one of the architecture's other layouts.
+  std::vector<std::string> names_in(const std::string& layout) const;
+};
+
+/// A stored tensor's rows over all shards, for sizes that a config leaves out.
+using StoredRows = std::function<std::optional<int64_t>(const std::string& name)>;
+
+Model build_model(Architecture architecture, const ModelConfig& config, const StoredRows& rows);
+
+}  // namespace tpload

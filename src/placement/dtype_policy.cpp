@@ -1,0 +1,128 @@
+#include "placement/dtype_policy.h"
+
+#include <set>
+
+#include "core/errors.h"
+
+namespace tpload {
+namespace {
+
+DType castable_named(const std::string& option, const std::string& name) {
+  const auto dtype = dtype_from_name(name);
+  if (!dtype || !is_castable(*dtype)) {
+    throw refusal(option, ": ", in_quotes(name), " is no dtype that weights can be cast to; use ",
+                  option == "--dtype" ? "auto, " : "", "fp32, fp16, bf16 or fp64");
+  }
+  return *dtype;
+}
+
+/// Every run of `length` components in the names.
+std::vector<std::string> component_runs(const std::vector<std::string_view>& names,
+                                        std::size_t length) {
+  std::set<std::string> runs;
+  for (const std::string_view name : names) {
+    const std::vector<std::string> components = split_text(name, '.');
+    for (std::size_t i = 0; i + length <= components.size(); ++i) {
+      std::string run;
+      for (std::size_t j = i; j < i + length; ++j) run = dotted(run, components[j]);
+      runs.insert(std::move(run));
+    }
+  }
+  return {runs.begin(), runs.end()};
+}
+
+}  // namespace
+
+DTypePolicy::DTypePolicy(const Checkpoint& checkpoint, const Options& options)
+    : checkpoint_(checkpoint),
+      model_dtype_(options.dtype == "auto" ? checkpoint.dtype
+                                           : castable_named("--dtype", options.dtype)),
+      keeps_stored_(options.dtype == "auto" && checkpoint.dtypes_settled),
+      quantized_(checkpoint.config.is_quantized()),
+      promoted_(options.promote_trainable) {
+  if (checkpoint.model) {
+    const Architecture& architecture = checkpoint.model->architecture;
+    const bool fp16 = model_dtype_ == DType::float16;
+    const auto protect = [&](const char* key, const std::vector<std::string>& modules,
+                             bool active) {
+      for (const std::string& module : modules) {
+        require_match(cat(printable(architecture.name), ": ", key), module);
+        if (active) protected_.push_back(module);
+      }
+    };
+    protect("keep_fp32", architecture.keep_fp32, fp16 || quantized_);
+    protect("keep_fp32_strict", architecture.keep_fp32_strict,
+            fp16 || quantized_ || model_dtype_ == DType::bfloat16);
+  }
+  for (const auto& module : options.keep_fp32)
+    overrides_.push_back({"--keep-fp32", module, DType::float32});
+  for (const auto& module : options.keep_stored) overrides_.push_back({"--keep-stored", module});
+  for (const auto& [module, dtype] : options.dtype_of) {
+    overrides_.push_back({"--dtype-of", module, castable_named("--dtype-of", dtype)});
+  }
+  for (const Override& given : overrides_) require_match(given.option, given.module);
+  for (const std::string& module : promoted_) require_match("--promote-trainable", module);
+}
+
+/// A tensor answers to its own name, to its Hugging Face one, and to those of its ties.
+bool DTypePolicy::names(const std::string& module, const LogicalTensor& tensor) const {
+  const auto matches = [&](const std::string& name, int rule) {
+    return has_components(name, module) ||
+           (rule >= 0 && has_components(checkpoint_.model->tensors[rule].name, module));
+  };
+  return matches(tensor.name, tensor.rule) ||
+         std::ranges::any_of(tensor.ties,
+                             [&](const auto& tie) { return matches(tie.name, tie.rule); });
+}
+
+void DTypePolicy::require_match(const std::string& option, const std::string& module) const {
+  std::vector<std::string_view> all;
+  for (const LogicalTensor& tensor : checkpoint_.tensors) {
+    if (names(module, tensor)) return;
+    all.push_back(tensor.name);
+  }
+  // An architecture may protect a module that this checkpoint leaves out.
+  if (!option.starts_with("--")) {
+    for (const ModelTensor& tensor : checkpoint_.model->tensors) {
+      if (has_components(tensor.name, module)) return;
+    }
+  }
+  throw refusal(option, ": ", in_quotes(module),
+                " matches no whole dotted components of any tensor's name",
+                suggest(module, component_runs(all, split_text(module, '.').size())));
+}
+
+const DTypePolicy::Override* DTypePolicy::override_for(const LogicalTensor& tensor) const {
+  // --keep-fp32 always applies, and stands first.
+  const Override* chosen = nullptr;
+  for (const Override& given : overrides_) {
+    if (!names(given.module, tensor)) continue;
+    if (given.option == "--keep-fp32") return &given;
+    if (chosen != nullptr &&
+        chosen->dtype.value_or(tensor.dtype) != given.dtype.value_or(tensor.dtype)) {
+      throw refusal(chosen->option, ' ', in_quotes(chosen->module), " and ", given.option, ' ',
+                    in_quotes(given.module), " give ", in_quotes(tensor.name),
+                    " different dtypes; narrow one of the names");
+    }
+    chosen = &given;
+  }
+  return chosen;
+}
+
+DType DTypePolicy::by_default(const LogicalTensor& tensor) const {
+  const auto names_it = [&](const std::string& module) { return names(module, tensor); };
+  if (std::ranges::any_of(protected_, names_it)) return DType::float32;
+  // In a quantised checkpoint, what no rule explains may be a scale.
+  if (keeps_stored_ || (quantized_ && tensor.rule < 0)) return tensor.dtype;
+  return model_dtype_.value_or(tensor.dtype);
+}
+
+DType DTypePolicy::of(const LogicalTensor& tensor) const {
+  if (!is_castable(tensor.dtype)) return tensor.dtype;
+  const Override* given = override_for(tensor);
+  const DType dtype = given != nullptr ? given->dtype.value_or(tensor.dtype) : by_default(tensor);
+  const auto names_it = [&](const std::string& module) { return names(module, tensor); };
+  return width(dtype) < 4 && std::ranges::any_of(promoted_, names_it) ? DType::float32 : dtype;
+}
+
+}  // namespace tpload

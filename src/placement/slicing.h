@@ -1,0 +1,43 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/box.h"
+#include "model/split.h"
+
+namespace tpload {
+
+/// A box of a whole tensor, and the ranks of a tp group that hold it.
+struct Share {
+  struct Holder {
+    int tp_index = 0;
+    Dims at;  ///< Where the box starts in that rank's tensor.
+  };
+
+  Box box;
+  std::vector<Holder> holders;  ///< In order of tp index.
+
+  /// Null if that rank does not hold it.
+  const Holder* holder(int tp_index) const;
+};
+
+/// How a tp group divides a tensor. Shares do not overlap, and none is empty.
+struct Slicing {
+  std::vector<Share> shares;
+
+  /// If it is not -1, the shares follow each other along this axis, in order.
+  int axis = -1;
+
+  /// By tp index: the shape of the rank's tensor, and the box of it that is zero padding, if any.
+  std::vector<Dims> shapes;
+  std::vector<std::optional<Box>> padding;
+
+  /// A run of shares that includes all those that meet `box`.
+  std::span<const Share> near(const Box& box) const;
+};
+
+/// `rule` has no obstacle at this size; if it is null, every rank holds the whole tensor.
+Slicing slice_tensor(const Dims& shape, const SplitRule* rule, int tp);
+
+}  // namespace tpload

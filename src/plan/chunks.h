@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+
+#include "plan/request.h"
+
+namespace tpload {
+
+/// Regions start at multiples of this in staging, as NCCL's wide copies need.
+inline constexpr int64_t kStagingAlignment = 16;
+
+/// The part of a chunk that lies in one share.
+struct Region {
+  const Share* share = nullptr;
+  Box box;
+};
+
+/// Stored elements that one rank reads in one go. Aligned, its regions take at most twice the
+/// budget's `chunk`.
+struct Chunk {
+  int slot = 0;
+  int file = 0;
+  View view;
+  int reader = 0;
+  std::span<const Region> regions;
+
+  int64_t bytes(const Region& region) const { return region.box.elements() * width(view.dtype); }
+};
+
+using ChunkVisitor = std::function<void(const Chunk&)>;
+
+/// Cuts all that anyone wants into chunks, and gives each one reader. Every rank visits the same
+/// chunks in the same order.
+void for_each_dealt_chunk(const PlanRequest& request, const ChunkVisitor& visit);
+
+/// Cuts what one rank holds into chunks that it reads itself.
+void for_each_own_chunk(const PlanRequest& request, int rank, const ChunkVisitor& visit);
+
+}  // namespace tpload

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "plan/request.h"
+
+namespace tpload {
+
+/// Where one part of a read goes: into the rank's own tensor, its outbox, or both.
+struct Delivery {
+  Box box;                               ///< In the whole tensor's coordinates.
+  std::optional<Dims> at;                ///< Its place in the rank's tensor, if the rank holds it.
+  std::optional<int64_t> outbox_offset;  ///< It lies there row-major, in its stored dtype.
+};
+
+struct Read {
+  int slot = 0;
+  int file = 0;
+  View view;
+  std::vector<Delivery> deliveries;
+};
+
+struct Send {
+  int peer = 0;
+  int64_t outbox_offset = 0;
+  int64_t bytes = 0;
+};
+
+struct Receive {
+  int peer = 0;
+  int slot = 0;
+  View view;  ///< In the inbox; its box is in the coordinates of the rank's tensor.
+};
+
+/// Reads that fill an outbox, and one exchange. Two ranks list their messages to each other in the
+/// same order, in rounds of the same number.
+struct Round {
+  int64_t number = 0;
+  std::vector<Read> reads;
+  std::vector<Send> sends;
+  std::vector<Receive> receives;
+  int64_t outbox_bytes = 0;
+  int64_t inbox_bytes = 0;
+};
+
+struct Padding {
+  int slot = 0;
+  Box box;  ///< In the coordinates of the rank's tensor.
+};
+
+/// One rank's part of a load. It writes each element of each of the rank's tensors exactly once.
+struct Plan {
+  std::vector<Read> direct_reads;  ///< These need no staging, and may run at any time.
+  std::vector<Round> rounds;       ///< In order of number.
+  std::vector<Padding> padding;
+
+  int64_t bytes_read = 0;
+  int64_t bytes_sent = 0;
+
+  /// Whether any rank of the job sends anything.
+  bool job_exchanges = false;
+};
+
+/// No I/O and no communication. Its cost grows with the model and with tp, but not with the
+/// number of replicas.
+Plan make_plan(const PlanRequest& request, int rank);
+
+/// What all ranks read together.
+int64_t job_bytes_to_read(const PlanRequest& request);
+
+}  // namespace tpload

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "formats/catalog.h"
+#include "placement/mesh.h"
+#include "placement/slicing.h"
+
+namespace tpload {
+
+/// One tensor to bring in: where its boxes lie, and who wants which. It borrows all three.
+struct Demand {
+  std::span<const Piece> pieces;
+  const Slicing* slicing = nullptr;
+  std::span<const int> stages;
+
+  /// Visits the seats that hold a share.
+  template <class Visit>
+  void for_each_seat(const Mesh& mesh, const Share& share, const Visit& visit) const {
+    for (const int stage : stages) {
+      for (const Share::Holder& holder : share.holders) visit(mesh.seat(stage, holder.tp_index));
+    }
+  }
+};
+
+struct FileTraits {
+  /// A rank reads its own part where that lies in runs of at least this many bytes. Otherwise one
+  /// rank reads a band of whole rows, and sends the others their parts.
+  int64_t shortest_run = kMiB;
+
+  /// The ranks that can see the file, in order; empty if all can.
+  std::vector<int> readers;
+};
+
+/// How one rank's staging is spent.
+struct StagingBudget {
+  /// Rounds in flight: one each may be reading, uploading, exchanging and placing.
+  static constexpr int kLanes = 4;
+  static constexpr int64_t kLeast = kMiB;
+
+  int64_t chunk = 0;   ///< The most that one read covers.
+  int64_t box = 0;     ///< A round's outbox, and its inbox.
+  int64_t bounce = 0;  ///< The buffers of all reader threads together.
+
+  static StagingBudget divide(int64_t staging, int replicas, bool on_host);
+};
+
+/// All that a plan depends on. Equal requests give plans that fit together.
+struct PlanRequest {
+  Mesh mesh;
+  std::vector<Demand> demands;  ///< A demand's index is its slot in the plan.
+  std::vector<FileTraits> files;
+  StagingBudget budget;
+
+  /// False if each rank reads all that it holds.
+  bool exchange = true;
+
+  /// True for a GPU, where even a rank's own weights pass through its outbox.
+  bool stage_everything = false;
+};
+
+}  // namespace tpload
