@@ -1,4 +1,6 @@
 find_package(GTest REQUIRED)
 
 add_subdirectory(mpi)
-add_subdirectory(stand_in)
+foreach(folder unit planning verify api stand_in)
+  add_subdirectory(${folder})
+endforeach()

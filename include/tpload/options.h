@@ -26,7 +26,9 @@ struct Progress {
 /// Dtypes are named "fp32", "fp16" or "bf16", or as in torch.
 struct Options {
   std::optional<int> tp;  ///< By default, the ranks that are left.
+  std::optional<int> pp;  ///< By default 1, or the stages in `max_memory` or the device map.
   int dp = 1;
+  bool expert_parallel = false;
   bool uneven = false;
 
   std::string dtype = "auto";
@@ -37,6 +39,16 @@ struct Options {
   bool allow_overflow = false;
 
   std::string model;  ///< The path of an architecture file, or "none".
+  std::string layout = "native";
+  std::vector<std::string> overlays;  ///< Checkpoints applied on top, in order.
+
+  /// "auto", "balanced", "balanced_low_0", "sequential", the path of a JSON map, or such a map's
+  /// own text. If it is empty, layers are dealt evenly over the stages.
+  std::string device_map;
+  std::map<std::string, std::int64_t> max_memory;  ///< Bytes, under a stage's number or "cpu".
+  std::int64_t reserve = 0;                        ///< Bytes left free in each stage.
+  std::vector<std::string> no_split;  ///< Module classes; they replace the architecture's own.
+  std::string offload_dir;
 
   DeviceKind device = DeviceKind::automatic;
   std::optional<int> gpu;  ///< By default the only visible one, else the local rank's.
@@ -45,6 +57,11 @@ struct Options {
   double timeout = 300;                            ///< Seconds without progress.
   Io io = Io::automatic;
   std::optional<int> threads;
+  bool verify = false;
+
+  /// The caller's `ncclComm_t`, over the same ranks in the same order, and its `cudaStream_t`.
+  void* nccl_comm = nullptr;
+  void* cuda_stream = nullptr;
 
   /// Called on the calling thread, a few times a second. If it throws, the load fails on all ranks.
   std::function<void(const Progress&)> on_progress;

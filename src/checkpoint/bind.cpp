@@ -8,13 +8,28 @@
 namespace tpload {
 namespace {
 
+std::vector<std::string> names_in(const Model& model, const std::string& layout) {
+  std::vector<std::string> names;
+  for (const ModelTensor& tensor : model.tensors) {
+    std::string& name = names.emplace_back(tensor.name);
+    if (layout == "hf") continue;
+    for (const LayoutSpec::Entry& entry : model.architecture.layouts.at(layout).entries) {
+      if (const auto match = entry.sources.front().match_start(tensor.name)) {
+        name = dotted(entry.name.fill(match->numbers), match->rest);
+        break;
+      }
+    }
+  }
+  return names;
+}
+
 /// Finds the model's tensors by their names in one layout.
 class RuleFinder {
  public:
   RuleFinder(const Model& model, std::string layout)
       : layout_(std::move(layout)),
         base_prefix_(model.architecture.base_prefix + '.'),
-        names_(model.names_in(layout_)) {
+        names_(names_in(model, layout_)) {
     for (std::size_t rule = 0; rule < names_.size(); ++rule) {
       if (!model.tensors[rule].computed) rules_.emplace(names_[rule], static_cast<int>(rule));
     }

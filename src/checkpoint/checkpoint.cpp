@@ -65,20 +65,20 @@ int64_t Checkpoint::bytes() const {
   return total;
 }
 
-Checkpoint open_checkpoint(Storage& storage, const std::string& path,
-                           const std::string& model_file) {
+Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options) {
   Catalog catalog = open_catalog(storage, path);
   Checkpoint checkpoint{catalog.format, catalog.folder, catalog.files, catalog.saved_tp,
                         catalog.other_sets};
   if (!catalog.config_path.empty()) {
     checkpoint.config = ModelConfig(catalog.config_path, storage.read_text(catalog.config_path));
   }
-  if (auto architecture = choose_architecture(storage, checkpoint.config, model_file)) {
+  if (auto architecture = choose_architecture(storage, checkpoint.config, options.model)) {
     checkpoint.model =
         build_model(std::move(*architecture), checkpoint.config,
                     [&](const std::string& name) { return stored_rows(catalog, name); });
   }
   find_model_dtype(catalog, checkpoint);
+  checkpoint.recorded_digests = catalog.digests;
   bind_tensors(std::move(catalog), checkpoint);
   return checkpoint;
 }

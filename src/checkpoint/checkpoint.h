@@ -1,5 +1,7 @@
 #pragma once
 
+#include <tpload/options.h>
+
 #include "formats/catalog.h"
 #include "io/storage.h"
 #include "model/model.h"
@@ -48,16 +50,18 @@ struct Checkpoint {
   bool dtypes_settled = false;
 
   std::vector<LogicalTensor> tensors;  ///< In the model's order; those without a rule come last.
+
+  /// Digests that the checkpoint records, by the names of its Hugging Face tensors.
+  std::map<std::string, std::string> recorded_digests;
+
   std::vector<std::string> skipped;
   std::vector<std::string> missing;  ///< The model expects these, and the files lack them.
 
   int64_t bytes() const;
 };
 
-/// Reads headers only. `model_file` is a user's architecture, "none" for no architecture, or empty
-/// to detect one.
-Checkpoint open_checkpoint(Storage& storage, const std::string& path,
-                           const std::string& model_file);
+/// Reads headers only. Of the options, it takes the architecture, the overlays and the layout.
+Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options);
 
 /// Empty if none is missing.
 std::string missing_tensors_warning(const Checkpoint& checkpoint);

@@ -2,32 +2,15 @@
 
 #include <CLI/CLI.hpp>
 
-#include <array>
-
 #include "cli/settings.h"
+#include "cli/subcommand.h"
 #include "core/errors.h"
 #include "load/option_table.h"
 
 namespace tpload {
 namespace {
 
-struct Manual {
-  const char* name;
-  const char* purpose;
-  const char* examples;
-};
-
-constexpr std::array<Manual, 2> kManuals{{
-    {"inspect", "Describe a checkpoint, from its headers alone",
-     "  tpload inspect Llama-3.1-8B/\n"
-     "  tpload inspect openai-community/gpt2 --json\n"},
-    {"load", "Load each rank's slices onto its device",
-     "  mpirun -np 4 --bind-to none tpload load Llama-3.1-70B/\n"
-     "  srun --mpi=pmix -n 16 tpload load Llama-3.1-70B/ --tp 8 --dp 2 --report load.json\n"
-     "  mpirun -np 3 tpload load Meta-Llama-3-8B/ --uneven --dtype fp16 --save llama-tp3/\n"},
-}};
-
-void add_subcommand(CLI::App& app, const Manual& manual, Command& command, std::string& config,
+void add_subcommand(CLI::App& app, const Subcommand& manual, Command& command, std::string& config,
                     SettingValues& given) {
   CLI::App* subcommand = app.add_subcommand(manual.name, manual.purpose);
   subcommand->footer(cat("Examples:\n", manual.examples));
@@ -36,9 +19,14 @@ void add_subcommand(CLI::App& app, const Manual& manual, Command& command, std::
                    "A folder, a file, an index, or a model id in the Hugging Face cache")
       ->type_name("")
       ->required();
+  if (const auto& second = manual.second_argument) {
+    subcommand->add_option(second->name, command.second_argument, second->help)
+        ->type_name("")
+        ->required(second->required);
+  }
   subcommand->add_option("--config", config, "Any of these options as JSON; flags win")
       ->type_name("FILE");
-  for (const Setting& setting : settings_of(manual.name)) {
+  for (const Setting& setting : settings_of(manual)) {
     const std::string flag = "--" + setting.name;
     const auto record = [&given, name = setting.name](const CLI::results_t& values) {
       given[name] = values;
@@ -58,7 +46,7 @@ void add_subcommand(CLI::App& app, const Manual& manual, Command& command, std::
 
 void apply_settings(const SettingValues& flags, const std::string& config, Command& command) {
   const SettingValues from_file = config.empty() ? SettingValues() : read_config_file(config);
-  for (const Setting& setting : settings_of(command.name)) {
+  for (const Setting& setting : settings_of(*command.subcommand)) {
     const bool flagged = flags.contains(setting.name);
     if (!flagged && !from_file.contains(setting.name)) continue;
     for (const std::string& value : (flagged ? flags : from_file).at(setting.name)) {
@@ -70,16 +58,21 @@ void apply_settings(const SettingValues& flags, const std::string& config, Comma
   validate(command.options);
 }
 
+const Subcommand& chosen_subcommand(const CLI::App& app) {
+  return *std::ranges::find(subcommands(), app.get_subcommands().front()->get_name(),
+                            &Subcommand::name);
+}
+
 /// CLI11 only says that something was not expected.
 std::string advice_on_extras(const CLI::App& app) {
   const std::vector<std::string> extras = app.remaining(true);
   if (extras.empty()) return "";
   std::vector<std::string> known;
   if (app.get_subcommands().empty()) {
-    for (const Manual& manual : kManuals) known.emplace_back(manual.name);
+    for (const Subcommand& manual : subcommands()) known.emplace_back(manual.name);
     return cat(in_quotes(extras.front()), " is no command", suggest(extras.front(), known));
   }
-  for (const Setting& setting : settings_of(app.get_subcommands().front()->get_name()))
+  for (const Setting& setting : settings_of(chosen_subcommand(app)))
     known.push_back("--" + setting.name);
   return cat(in_quotes(extras.front()), " was not expected",
              extras.front().starts_with('-')
@@ -99,7 +92,7 @@ Command parse_command(int argc, const char* const* argv) {
   app.set_version_flag("--version", "tpload " TPLOAD_VERSION);
   app.require_subcommand(1);
   std::string examples;
-  for (const Manual& manual : kManuals) {
+  for (const Subcommand& manual : subcommands()) {
     add_subcommand(app, manual, command, config, flags);
     examples += manual.examples;
   }
@@ -116,7 +109,7 @@ Command parse_command(int argc, const char* const* argv) {
     const std::string advice = advice_on_extras(app);
     throw refusal(advice.empty() ? printable(error.what()) : advice, " (see tpload --help)");
   }
-  command.name = app.get_subcommands().front()->get_name();
+  command.subcommand = &chosen_subcommand(app);
   apply_settings(flags, config, command);
   return command;
 }

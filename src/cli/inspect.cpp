@@ -1,13 +1,13 @@
 #include <iostream>
 #include <map>
 
-#include "cli/command.h"
+#include "cli/subcommand.h"
 #include "cli/table.h"
 #include "core/byte_size.h"
 #include "core/text.h"
 #include "formats/open_catalog.h"
 #include "load/inspection.h"
-#include "placement/placement.h"
+#include "placement/division.h"
 
 namespace tpload {
 namespace {
@@ -60,7 +60,7 @@ Table summary_table(const Checkpoint& checkpoint) {
       {"dtype", checkpoint.dtype ? cat(*checkpoint.dtype, " (", checkpoint.dtype_source, ")")
                                  : "nothing to cast"},
       {"tensors", cat(checkpoint.tensors.size(), ", ", format_byte_size(checkpoint.bytes()))},
-      {"tp sizes", join(workable_tp_sizes(checkpoint, false, kLargestListedTp), ", ", 16)}};
+      {"tp sizes", join(workable_tp_sizes(checkpoint, {}, kLargestListedTp), ", ", 16)}};
   const auto list = [&](const char* title, const std::vector<std::string>& names) {
     if (!names.empty()) table.push_back({title, printable(join(names, ", ", 6))});
   };
@@ -70,18 +70,32 @@ Table summary_table(const Checkpoint& checkpoint) {
   return table;
 }
 
-}  // namespace
-
 void run_inspect(const Command& command) {
   LocalStorage storage;
   const Checkpoint checkpoint =
-      open_checkpoint(storage, resolve_checkpoint_path(command.checkpoint), command.options.model);
-  if (command.json) {
+      open_checkpoint(storage, resolve_checkpoint_path(command.checkpoint), command.options);
+  if (command.flag("json")) {
     std::cout << inspection_json(checkpoint);
   } else {
     std::cout << format_table(summary_table(checkpoint)) << '\n'
               << format_table(tensor_table(checkpoint));
   }
+}
+
+}  // namespace
+
+Subcommand inspect_subcommand() {
+  return {.name = "inspect",
+          .purpose = "Describe a checkpoint, from its headers alone",
+          .examples =
+              "  tpload inspect Llama-3.1-8B/\n"
+              "  tpload inspect openai-community/gpt2 --json\n",
+          .takes =
+              [](const OptionSpec& spec) {
+                return spec.name == "model" || spec.name == "layout" || spec.name == "overlay";
+              },
+          .own_options = {{"json", "", "Print JSON"}},
+          .run_alone = run_inspect};
 }
 
 }  // namespace tpload

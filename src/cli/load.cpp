@@ -2,8 +2,8 @@
 
 #include <iostream>
 
-#include "cli/command.h"
 #include "cli/console.h"
+#include "cli/subcommand.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
 #include "io/output_file.h"
@@ -40,15 +40,14 @@ std::string load_summary(const Loader& loader, const Report& report) {
              "; a rank holds at most ", format_byte_size(most_placed), '\n');
 }
 
-}  // namespace
-
 void run_load(const Command& command, Job& job) {
-  if (job.rank() == 0 && folder_of(command.report) != command.save)
-    require_writable("--report", command.report);
-  if (job.broadcast(command.save) != command.save)
+  const std::string save = command.text("save");
+  const std::string report_path = command.text("report");
+  if (job.rank() == 0 && folder_of(report_path) != save) require_writable("--report", report_path);
+  if (job.broadcast(save) != save)
     throw refusal("--save differs from rank 0's; give every rank the same");
   std::optional<OutputFolder> folder;
-  if (!command.save.empty()) folder.emplace(job, command.save);
+  if (!save.empty()) folder.emplace(job, save);
 
   Loader loader(job, command.checkpoint, command.options);
   loader.load();
@@ -56,13 +55,31 @@ void run_load(const Command& command, Job& job) {
   if (job.rank() == 0) {
     for (const std::string& warning : report.warnings) print_warning(warning);
   }
-  if (folder) save_ranks(loader, *folder);
+  if (folder)
+    save_ranks(job, loader.checkpoint(), loader.placement(), loader.held(), command.options,
+               *folder);
   if (job.rank() != 0) return;
-  if (!command.report.empty()) write_text(command.report, to_json(report));
+  if (!report_path.empty()) write_text(report_path, to_json(report));
   job.enter("finish");
   clear_progress();
   std::cout << load_summary(loader, report)
-            << (folder ? cat("Saved to ", printable(command.save), '\n') : "") << std::flush;
+            << (folder ? cat("Saved to ", printable(save), '\n') : "") << std::flush;
+}
+
+}  // namespace
+
+Subcommand load_subcommand() {
+  return {
+      .name = "load",
+      .purpose = "Load each rank's slices onto its device",
+      .examples =
+          "  mpirun -np 4 --bind-to none tpload load Llama-3.1-70B/\n"
+          "  srun --mpi=pmix -n 16 tpload load Llama-3.1-70B/ --tp 8 --dp 2 --report load.json\n"
+          "  mpirun -np 3 tpload load Meta-Llama-3-8B/ --uneven --dtype fp16 --save llama-tp3/\n",
+      .takes = [](const OptionSpec&) { return true; },
+      .own_options = {{"save", "DIR", "Write every rank's tensors to this folder"},
+                      {"report", "FILE", "Write a JSON report here"}},
+      .run_in_job = run_load};
 }
 
 }  // namespace tpload

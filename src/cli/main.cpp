@@ -5,8 +5,8 @@
 #include <iostream>
 #include <thread>
 
-#include "cli/command.h"
 #include "cli/console.h"
+#include "cli/subcommand.h"
 #include "core/errors.h"
 #include "job/job.h"
 #include "job/launcher.h"
@@ -53,9 +53,12 @@ int run_command(int argc, const char* const* argv) {
     if (!detect_launcher().offers_mpi()) throw;
     return run_as_job({}, [&](Job&) { throw Error(error); });
   }
-  if (command.name == "load") return run_as_job(command, [&](Job& job) { run_load(command, job); });
+  const Subcommand* subcommand = command.subcommand;
+  if (subcommand != nullptr && subcommand->run_in_job != nullptr) {
+    return run_as_job(command, [&](Job& job) { subcommand->run_in_job(command, job); });
+  }
   if (detect_launcher().rank != 0) return 0;
-  if (command.name == "inspect") run_inspect(command);
+  if (subcommand != nullptr) subcommand->run_alone(command);
   if (!(std::cout << command.help << std::flush)) throw failure("cannot write to standard output");
   return 0;
 }

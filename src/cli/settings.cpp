@@ -1,7 +1,9 @@
 #include "cli/settings.h"
 
+#include <array>
 #include <fstream>
 
+#include "cli/subcommand.h"
 #include "core/errors.h"
 #include "core/json.h"
 #include "load/option_table.h"
@@ -11,33 +13,28 @@ namespace {
 
 constexpr const char* kOutput = "Output";
 
-std::vector<Setting> library_settings(const std::function<bool(const OptionSpec&)>& wanted) {
-  std::vector<Setting> settings;
-  for (const OptionSpec& spec : option_specs()) {
-    if (!wanted(spec)) continue;
-    settings.push_back({spec.group == OptionSpec::Group::placement ? "Placement" : "Run",
-                        std::string(spec.name), std::string(spec.value_name),
-                        std::string(spec.help), spec.repeatable,
-                        [&spec](Command& command, const std::string& value) {
-                          spec.set(command.options, value);
-                        }});
-  }
-  return settings;
-}
-
-Setting path_setting(const char* name, const char* value_name, const char* help,
-                     std::string Command::*member) {
+Setting library_setting(const OptionSpec& spec) {
+  constexpr std::array kGroups{"Placement", "Device map", "Run"};
   return {
-      kOutput, name, value_name, help, false, [member](Command& command, const std::string& value) {
-        if (value.empty()) throw refusal("the path is empty");
-        command.*member = value;
-      }};
+      kGroups[static_cast<std::size_t>(spec.group)],
+      std::string(spec.name),
+      std::string(spec.value_name),
+      std::string(spec.help),
+      spec.repeatable,
+      [&spec](Command& command, const std::string& value) { spec.set(command.options, value); }};
 }
 
-Setting json_setting() {
-  return {kOutput, "json",
-          "",      "Print JSON",
-          false,   [](Command& command, const std::string& value) { command.json = is_on(value); }};
+Setting own_setting(const Subcommand::Option& option) {
+  return {kOutput,
+          option.name,
+          option.value_name,
+          option.help,
+          false,
+          [&option](Command& command, const std::string& value) {
+            if (value.empty()) throw refusal("the value is empty");
+            if (option.value_name.empty()) is_on(value);
+            command.own[option.name] = value;
+          }};
 }
 
 Setting progress_setting() {
@@ -79,7 +76,7 @@ std::vector<std::string> values_in(const JsonField<Json>& field, const Setting& 
 SettingValues parse_config(const std::string& text) {
   std::map<std::string, Setting> known;
   std::vector<std::string> names;
-  for (const char* command : {"inspect", "load"}) {
+  for (const Subcommand& command : subcommands()) {
     for (const Setting& setting : settings_of(command)) {
       known.emplace(setting.name, setting);
       names.push_back(setting.name);
@@ -99,19 +96,20 @@ SettingValues parse_config(const std::string& text) {
 
 }  // namespace
 
-std::vector<Setting> settings_of(const std::string& command_name) {
+std::span<const Subcommand> subcommands() {
+  static const std::array all{inspect_subcommand(), plan_subcommand(), load_subcommand(),
+                              reshard_subcommand(), verify_subcommand()};
+  return all;
+}
+
+std::vector<Setting> settings_of(const Subcommand& subcommand) {
   std::vector<Setting> settings;
-  if (command_name == "inspect") {
-    settings = library_settings([](const OptionSpec& spec) { return spec.name == "model"; });
-    settings.push_back(json_setting());
-  } else {
-    settings = library_settings([](const OptionSpec&) { return true; });
-    settings.push_back(
-        path_setting("save", "DIR", "Write every rank's tensors to this folder", &Command::save));
-    settings.push_back(
-        path_setting("report", "FILE", "Write a JSON report here", &Command::report));
-    settings.push_back(progress_setting());
+  for (const OptionSpec& spec : option_specs()) {
+    if (subcommand.takes(spec)) settings.push_back(library_setting(spec));
   }
+  for (const Subcommand::Option& option : subcommand.own_options)
+    settings.push_back(own_setting(option));
+  if (subcommand.run_in_job != nullptr) settings.push_back(progress_setting());
   return settings;
 }
 

@@ -22,7 +22,7 @@ struct Setting {
 /// Values as text, by option name.
 using SettingValues = std::map<std::string, std::vector<std::string>>;
 
-std::vector<Setting> settings_of(const std::string& command_name);
+std::vector<Setting> settings_of(const Subcommand& subcommand);
 
 /// A job file may serve several commands, so it may hold the options of any.
 SettingValues read_config_file(const std::string& path);

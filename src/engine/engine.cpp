@@ -16,7 +16,8 @@ Engine::Engine(const Plan& plan, std::span<const Target> targets, const Parts& p
                int64_t bounce_bytes)
     : plan_(plan), targets_(targets), parts_(parts) {
   for (int worker = 0; worker < parts.pool.size(); ++worker) {
-    readers_.emplace_back(parts.files, targets, parts.device.is_host(), bounce_bytes);
+    readers_.emplace_back(parts.files, parts.observer, targets, parts.device.is_host(),
+                          bounce_bytes);
   }
   allocate_staging();
 }

@@ -22,6 +22,7 @@ class Engine {
     Device& device;
     Transport* transport;  ///< May be null if the plan has no messages.
     Timeline& timeline;
+    const ReadObserver& observer;  ///< May be empty.
   };
 
   struct Status {

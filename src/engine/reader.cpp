@@ -18,9 +18,10 @@ Range hull(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.en
 
 }  // namespace
 
-Reader::Reader(SourceFiles& files, std::span<const Target> targets, bool targets_on_host,
-               int64_t bounce_bytes)
+Reader::Reader(SourceFiles& files, const ReadObserver& observer, std::span<const Target> targets,
+               bool targets_on_host, int64_t bounce_bytes)
     : files_(files),
+      observer_(observer),
       targets_(targets),
       targets_on_host_(targets_on_host),
       bounce_bytes_(round_down(bounce_bytes, kAlignment)),
@@ -55,6 +56,7 @@ int64_t Reader::run(std::span<const Read> reads, std::byte* outbox) {
   const auto path = [&] { return printable(files_.path(index)); };
   return within(path, [&] {
     const std::shared_ptr<const File> file = files_.open(index);
+    file_index_ = index;
     file_ = file.get();
     access_ = files_.access(index);
     fetched_ = {};
@@ -84,14 +86,15 @@ void Reader::carry_out(const Read& read, std::byte* outbox) {
     }
   }
 
-  if (!read_in_place(read.view)) {
+  // An observer gets small windows, which are still in the cache.
+  if (observer_ || !read_in_place(read.view, target)) {
     const int64_t run = read.view.run();
     const int64_t gaps = read.view.span() - read.view.bytes();
     const bool skips_gaps =
         gaps > 0 && gaps / (read.view.bytes() / run) >= cheap_gap(access_) * 7 / 8;
     const int64_t window = window_bytes(access_);
     for_each_window(read.view, skips_gaps ? std::min(run, window) : window, [&](const View& part) {
-      if (!read_in_place(part)) read_through_bounce(part, target);
+      if (!read_in_place(part, target)) read_through_bounce(part, target);
     });
   }
 
@@ -105,7 +108,7 @@ void Reader::carry_out(const Read& read, std::byte* outbox) {
 }
 
 /// From the file straight to the only destination, if no cast or rearranging is needed.
-bool Reader::read_in_place(const View& window) {
+bool Reader::read_in_place(const View& window, const Target& target) {
   if (destinations_.size() != 1 || access_ == Access::direct || fetched_.end > window.offset)
     return false;
   const Memory& only = destinations_.front();
@@ -117,6 +120,7 @@ bool Reader::read_in_place(const View& window) {
   if (!part.view.is_dense()) return false;
   file_->read({window.offset, window.offset + window.bytes()}, part.data());
   files_.count_read(window.bytes());
+  if (observer_) observer_(target, file_index_, part);
   return true;
 }
 
@@ -125,6 +129,7 @@ void Reader::read_through_bounce(const View& window, const Target& target) {
   if (hull(fetched_, needed) != fetched_) fetch(needed);
   Memory source{bounce_.get(), window};
   source.view.offset -= fetched_.begin;
+  if (observer_) observer_(target, file_index_, source);
   for (const Memory& destination : destinations_) {
     const auto common = intersect(destination.view.box, window.box);
     if (!common) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -48,6 +49,18 @@ struct Catalog {
   /// Set by a format that records them.
   std::string layout;
   std::optional<DType> dtype;
+  std::map<std::string, std::string> digests;
+
+  /// For a format that keeps the model's settings among its weights: those, as the text of a
+  /// config.json. It counts only where `config_path` is empty.
+  std::string embedded_config;
+
+  /// The format pads the vocabulary to some multiple of its own; rows past the config's are
+  /// dropped.
+  bool pads_vocabulary = false;
+
+  /// Its tensors are to be added to those of another checkpoint.
+  bool is_diff = false;
 
   std::vector<std::string> skipped;     ///< Stored objects that are not weights.
   std::vector<std::string> other_sets;  ///< Other weights in the folder, by the name to pass.

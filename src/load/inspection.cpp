@@ -1,7 +1,7 @@
 #include "load/inspection.h"
 
 #include "core/json.h"
-#include "placement/placement.h"
+#include "placement/division.h"
 
 namespace tpload {
 
@@ -29,7 +29,7 @@ std::string inspection_json(const Checkpoint& checkpoint) {
                     {"dtype_source", checkpoint.dtype_source},
                     {"shards", checkpoint.saved_tp},
                     {"bytes", checkpoint.bytes()},
-                    {"tp_sizes", workable_tp_sizes(checkpoint, false, kLargestListedTp)},
+                    {"tp_sizes", workable_tp_sizes(checkpoint, {}, kLargestListedTp)},
                     {"skipped", checkpoint.skipped},
                     {"missing", checkpoint.missing},
                     {"other_sets", checkpoint.other_sets},

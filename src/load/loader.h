@@ -2,7 +2,7 @@
 
 #include <tpload/report.h>
 
-#include "load/mover.h"
+#include "load/source.h"
 #include "placement/placement.h"
 
 namespace tpload {
@@ -27,10 +27,8 @@ class Loader {
 
   Report report();
 
-  Job& job() { return job_; }
-  Storage& storage() { return *storage_; }
-  const Options& options() const { return options_; }
-  const Checkpoint& checkpoint() const { return checkpoint_; }
+  Source& source() { return source_; }
+  const Checkpoint& checkpoint() const { return source_.checkpoint(); }
   const Placement& placement() const { return placement_; }
   const std::vector<HeldTensor>& held() const { return held_; }
 
@@ -39,13 +37,8 @@ class Loader {
 
   Job& job_;
   const Options& options_;
-  Hardware hardware_;
-  Timeline timeline_;
-  double started_at_ = 0;
-  std::unique_ptr<JobStorage> storage_;
-  Checkpoint checkpoint_;
+  Source source_;
   Placement placement_;
-  std::unique_ptr<Mover> mover_;
   std::unique_ptr<Device> device_;
   std::vector<HeldTensor> held_;
 };

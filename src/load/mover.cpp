@@ -1,6 +1,7 @@
 #include "load/mover.h"
 
 #include "core/errors.h"
+#include "device/host_device.h"
 
 namespace tpload {
 namespace {
@@ -74,6 +75,9 @@ PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
 void Mover::connect(const Device& device) {
   if (device.is_host()) {
     transport_ = &job_.host_transport();
+  } else if (options_.nccl_comm != nullptr) {
+    nccl_ = hardware_.runtime->borrow(hardware_.gpu, options_.nccl_comm, job_.rank(), job_.size());
+    transport_ = nccl_.get();
   } else {
     const std::string id = job_.broadcast(job_.rank() == 0 ? hardware_.runtime->new_nccl_id() : "");
     nccl_ = hardware_.runtime->connect(hardware_.gpu, id, job_.rank(), job_.size());
@@ -101,9 +105,9 @@ void Mover::run(const Plan& plan, Device& device, const std::function<Destinatio
     if (plan.job_exchanges) connect(device);
     require_readable(plan);
     destination = allocate();
-    engine = std::make_shared<Engine>(plan, destination.targets,
-                                      Engine::Parts{*files_, *pool_, device, transport_, timeline_},
-                                      bounce_bytes_);
+    engine = std::make_shared<Engine>(
+        plan, destination.targets,
+        Engine::Parts{*files_, *pool_, device, transport_, timeline_, observer_}, bounce_bytes_);
     engine->run([&](const Engine::Status& status) {
       job_.poll(bytes_read_ + status.bytes_read, status.advanced, status.own_work);
     });
@@ -125,6 +129,23 @@ void Mover::run(const Plan& plan, Device& device, const std::function<Destinatio
   transport_ = nullptr;
   bytes_read_ += plan.bytes_read;
   bytes_sent_ += plan.bytes_sent;
+}
+
+void Mover::read(std::span<const Wanted> wanted) {
+  static constexpr int kOnlyStage = 0;
+  PlanRequest request = blank_request({}, true);
+  request.exchange = false;
+  std::vector<Slicing> slicings(wanted.size());
+  Destination destination;
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    const auto& [tensor, memory] = wanted[i];
+    const Box& box = memory.view.box;
+    slicings[i] = {
+        .shares = {{box, {{0, box.origin}}}}, .shapes = {box.shape}, .padding = {std::nullopt}};
+    request.demands.push_back({tensor->pieces, &slicings[i], {&kOnlyStage, 1}});
+    destination.targets.push_back({i, &tensor->name, memory, !options_.allow_overflow});
+  }
+  run(make_plan(request, 0), *make_host_device(*pool_), [&] { return std::move(destination); });
 }
 
 }  // namespace tpload

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "job/job_storage.h"
 #include "load/hardware.h"
@@ -30,6 +31,18 @@ class Mover {
   /// Runs a plan; collective if its job exchanges anything. NCCL starts while `allocate` runs.
   void run(const Plan& plan, Device& device, const std::function<Destination()>& allocate);
 
+  /// A box of a tensor, and the host memory that is to hold it.
+  struct Wanted {
+    const LogicalTensor* tensor = nullptr;
+    Memory memory;  ///< Its box is in the whole tensor's coordinates; it casts to its dtype.
+  };
+
+  /// This rank alone reads some boxes: for work that streams through a bounded buffer. An
+  /// observer's `Target::tensor` is the index in `wanted`.
+  void read(std::span<const Wanted> wanted);
+
+  void observe_reads(ReadObserver observer) { observer_ = std::move(observer); }
+
   /// Of all the plans that have run.
   int64_t bytes_read() const { return bytes_read_; }
   int64_t bytes_sent() const { return bytes_sent_; }
@@ -46,6 +59,7 @@ class Mover {
   const Hardware& hardware_;
   const Options& options_;
   Timeline& timeline_;
+  ReadObserver observer_;
   std::vector<FileTraits> traits_;
   std::unique_ptr<SourceFiles> files_;
   int64_t bounce_bytes_ = 0;

@@ -37,7 +37,17 @@ std::pair<std::string, std::string> assignment(const std::string& text) {
   return {text.substr(0, sign), text.substr(sign + 1)};
 }
 
-std::string show(const std::map<std::string, std::string>& map) {
+void add_budgets(const std::string& text, std::map<std::string, int64_t>& budgets) {
+  for (const std::string& item : split_text(text, ',')) {
+    auto [device, size] = assignment(item);
+    std::erase(device, ' ');
+    if (!budgets.emplace(device, parse_byte_size(size)).second)
+      throw refusal(in_quotes(device), " is given twice");
+  }
+}
+
+template <class Value>
+std::string show(const std::map<std::string, Value>& map) {
   std::string text;
   for (const auto& [key, value] : map) text += cat(key, '=', value, ' ');
   return text;
@@ -51,9 +61,15 @@ const OptionSpec kSpecs[] = {  // NOLINT(modernize-avoid-c-arrays): its length i
     {placement, "tp", "N", "Tensor-parallel size (default: the ranks that are left)",
      [](Options& o, Text text) { o.tp = whole_number(text); },
      [](const Options& o) { return o.tp ? cat(*o.tp) : ""; }},
+    {placement, "pp", "N", "Pipeline stages (default: 1, or those of the device map)",
+     [](Options& o, Text text) { o.pp = whole_number(text); },
+     [](const Options& o) { return o.pp ? cat(*o.pp) : ""; }},
     {placement, "dp", "N", "Data-parallel replicas (default: 1)",
      [](Options& o, Text text) { o.dp = whole_number(text); },
      [](const Options& o) { return cat(o.dp); }},
+    {placement, "expert-parallel", "", "Deal whole experts over the tp group, rather than split each",
+     [](Options& o, Text text) { o.expert_parallel = is_on(text); },
+     [](const Options& o) { return cat(o.expert_parallel); }},
     {placement, "uneven", "", "Where heads or rows do not divide, the first ranks take one more",
      [](Options& o, Text text) { o.uneven = is_on(text); },
      [](const Options& o) { return cat(o.uneven); }},
@@ -75,6 +91,30 @@ const OptionSpec kSpecs[] = {  // NOLINT(modernize-avoid-c-arrays): its length i
     {placement, "model", "FILE|none", "An architecture file of your own (default: detected)",
      [](Options& o, Text text) { o.model = text; },
      [](const Options& o) { return o.model; }},
+    {placement, "layout", "native|hf|meta|vllm", "Names, fusing and row order of the result",
+     [](Options& o, Text text) { o.layout = text; },
+     [](const Options& o) { return o.layout; }},
+    {placement, "overlay", "CKPT", "Apply another checkpoint, or a diff, on top; repeatable",
+     [](Options& o, Text text) { o.overlays.push_back(text); },
+     [](const Options& o) { return join(o.overlays); }, true},
+    {devices, "device-map", "STRATEGY|FILE", "auto, balanced, balanced_low_0, sequential, or a JSON map",
+     [](Options& o, Text text) { o.device_map = text; },
+     [](const Options& o) { return o.device_map; }},
+    {devices, "max-memory", "0=SIZE,cpu=SIZE", "Budgets for each rank of a stage (default: what is free)",
+     [](Options& o, Text text) { add_budgets(text, o.max_memory); },
+     [](const Options& o) { return show(o.max_memory); }, true},
+    {devices, "reserve", "SIZE", "Room to leave in each stage, for the KV cache and activations",
+     [](Options& o, Text text) { o.reserve = parse_byte_size(text); },
+     [](const Options& o) { return cat(o.reserve); }},
+    {devices, "no-split", "CLASS|none", "Modules that stay on one device (default: layers); repeatable",
+     [](Options& o, Text text) { o.no_split.push_back(text); },
+     [](const Options& o) { return join(o.no_split); }, true},
+    {devices, "offload-dir", "DIR", "The home of modules mapped to disk",
+     [](Options& o, Text text) { o.offload_dir = text; },
+     [](const Options& o) { return std::string(o.offload_dir.empty() ? "" : "DIR"); }},
+    {run, "verify", "", "Check what arrived against what was read, and any recorded digests",
+     [](Options& o, Text text) { o.verify = is_on(text); },
+     [](const Options& o) { return cat(o.verify); }},
     {run, "allow-overflow", "", "Let a cast turn a finite value into infinity",
      [](Options& o, Text text) { o.allow_overflow = is_on(text); },
      [](const Options& o) { return cat(o.allow_overflow); }},
@@ -117,11 +157,13 @@ bool is_on(const std::string& text) { return choice_index(text, {"false", "true"
 
 void validate(const Options& options) {
   require_within("--tp", options.tp.value_or(1), kMostRanks);
+  require_within("--pp", options.pp.value_or(1), kMostRanks);
   require_within("--dp", options.dp, kMostRanks);
   require_within("--threads", options.threads.value_or(1), 1024);
   if (options.staging < StagingBudget::kLeast) {
     throw refusal("--staging must be at least 1MiB, not ", options.staging, " bytes");
   }
+  if (options.reserve < 0) throw refusal("--reserve must not be negative");
   if (!(options.timeout > 0)) throw refusal("--timeout must be above 0 seconds");
 }
 

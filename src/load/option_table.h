@@ -9,7 +9,7 @@ namespace tpload {
 
 /// One member of Options, as text. The command line and config files are built from these.
 struct OptionSpec {
-  enum class Group : std::uint8_t { placement, run };
+  enum class Group : std::uint8_t { placement, devices, run };
 
   Group group;
   std::string_view name;        ///< Without the dashes.

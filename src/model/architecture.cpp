@@ -28,7 +28,7 @@ class ArchitectureReader {
   void apply(std::string_view text) {
     const Field root(files_.emplace_back(parse_ordered_json(text)));
     root.allow_only({"model_types", "extends", "base_prefix", "sizes", "splits", "blocks",
-                     "modules", "ignored", "keep_fp32", "keep_fp32_strict", "layouts"});
+                     "modules", "ignored", "keep_fp32", "keep_fp32_strict", "no_split", "layouts"});
     if (const auto base = root.find("extends")) apply(builtin_text(*base));
     const auto types = root.find("model_types");
     result_.model_types = types ? types->texts() : std::vector<std::string>();
@@ -43,7 +43,8 @@ class ArchitectureReader {
     append_texts(root, "ignored", result_.ignored);
     append_texts(root, "keep_fp32", result_.keep_fp32);
     append_texts(root, "keep_fp32_strict", result_.keep_fp32_strict);
-    for (const auto& [name, field] : members_of(root, "layouts")) read_layout(name, field);
+    if (const auto classes = root.find("no_split")) result_.no_split = classes->texts();
+    if (const auto layouts = root.find("layouts")) read_layouts(*layouts, result_.layouts);
   }
 
   static std::vector<std::pair<std::string, Field>> members_of(const Field& root, const char* key) {
@@ -197,28 +198,6 @@ class ArchitectureReader {
     }
     if (node.shape && !node.children.empty()) field.reject("is both a tensor and a module");
     if (!node.shape && (!node.tied_to.empty() || node.computed)) field.reject("lacks '@shape'");
-  }
-
-  void read_layout(const std::string& name, const Field& field) {
-    if (name == "hf" || name == "native") field.reject("that layout cannot be redefined");
-    auto& renamings = result_.layouts[name];
-    renamings.clear();
-    if (field.raw().is_null()) {
-      result_.layouts.erase(name);
-      return;
-    }
-    const auto placeholders = [](const NamePattern& pattern) {
-      std::set<std::string_view> all{""};
-      for (const std::string& component : pattern.components())
-        all.insert(placeholder_in(component));
-      return all;
-    };
-    for (const auto& [key, source] : field.members()) {
-      renamings.push_back({NamePattern(key), NamePattern(source.text())});
-      if (placeholders(renamings.back().name) != placeholders(renamings.back().source)) {
-        source.reject("both names must have the same placeholders");
-      }
-    }
   }
 
   Architecture result_;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "model/names.h"
+#include "model/layout_spec.h"
 #include "model/split.h"
 
 namespace tpload {
@@ -35,12 +35,6 @@ struct Architecture {
     std::vector<Node> children;
   };
 
-  /// A module or tensor of another layout, and the Hugging Face one that it is.
-  struct Renaming {
-    NamePattern name;
-    NamePattern source;
-  };
-
   std::string name;
   std::vector<std::string> model_types;
   std::string base_prefix;
@@ -50,7 +44,8 @@ struct Architecture {
   std::vector<std::string> ignored;
   std::vector<std::string> keep_fp32;
   std::vector<std::string> keep_fp32_strict;
-  std::map<std::string, std::vector<Renaming>> layouts;
+  std::vector<std::string> no_split;  ///< Classes of the modules that stay on one device.
+  LayoutSpecs layouts;
 };
 
 /// Errors name the key.

@@ -179,22 +179,6 @@ class ModelBuilder {
 
 }  // namespace
 
-std::vector<std::string> Model::names_in(const std::string& layout) const {
-  std::vector<std::string> names;
-  names.reserve(tensors.size());
-  for (const ModelTensor& tensor : tensors) {
-    std::string& name = names.emplace_back(tensor.name);
-    if (layout == "hf") continue;
-    for (const Architecture::Renaming& renaming : architecture.layouts.at(layout)) {
-      if (const auto match = renaming.source.match_start(tensor.name)) {
-        name = dotted(renaming.name.fill(match->numbers), match->rest);
-        break;
-      }
-    }
-  }
-  return names;
-}
-
 Model build_model(Architecture architecture, const ModelConfig& config, const StoredRows& rows) {
   Model model{std::move(architecture)};
   within(printable(config.path().empty() ? model.architecture.name : config.path()),

@@ -6,6 +6,7 @@
 #include "core/box.h"
 #include "model/architecture.h"
 #include "model/config.h"
+#include "model/names.h"
 
 namespace tpload {
 
@@ -24,6 +25,16 @@ struct ModelTensor {
   int tied_to = -1;                        ///< The first tensor of its tie, if that is another.
   bool expected = true;   ///< False for one that the config rules out, such as an unused bias.
   bool computed = false;  ///< A buffer that the model makes itself, and no checkpoint provides.
+
+  /// For a tensor of one expert: which, of how many.
+  struct Expert {
+    int64_t index = 0;
+    int64_t count = 0;
+  };
+  std::optional<Expert> expert;
+
+  /// Whether axis 0 counts experts.
+  bool stacks_experts = false;
 };
 
 /// An architecture, applied to a config. Modules and tensors are in the order of registration.
@@ -31,9 +42,6 @@ struct Model {
   Architecture architecture;
   std::vector<Module> modules;
   std::vector<ModelTensor> tensors;
-
-  /// Each tensor's name in "hf", or in one of the architecture's other layouts.
-  std::vector<std::string> names_in(const std::string& layout) const;
 };
 
 /// A stored tensor's rows over all shards, for sizes that a config leaves out.

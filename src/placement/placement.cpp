@@ -1,67 +1,13 @@
 #include "placement/placement.h"
 
-#include <map>
-#include <unordered_set>
-
 #include "core/errors.h"
+#include "placement/division.h"
 #include "placement/dtype_policy.h"
 
 namespace tpload {
-namespace {
-
-/// The first tensor of each rule: it stands for all the others.
-std::vector<const LogicalTensor*> one_of_each_split(const Checkpoint& checkpoint) {
-  std::vector<const LogicalTensor*> examples;
-  std::unordered_set<const SplitRule*> seen;
-  for (const LogicalTensor& tensor : checkpoint.tensors) {
-    if (tensor.split && seen.insert(tensor.split.get()).second) examples.push_back(&tensor);
-  }
-  return examples;
-}
-
-std::optional<std::string> first_obstacle(const std::vector<const LogicalTensor*>& examples, int tp,
-                                          bool uneven) {
-  for (const LogicalTensor* tensor : examples) {
-    for (const Split& section : tensor->split->sections) {
-      if (const auto obstacle = section.obstacle(tp, uneven)) {
-        return cat("tensor ", in_quotes(tensor->name), ": ", *obstacle);
-      }
-    }
-  }
-  return std::nullopt;
-}
-
-std::vector<std::string> names_without_rule(const Checkpoint& checkpoint) {
-  std::vector<std::string> names;
-  for (const LogicalTensor& tensor : checkpoint.tensors) {
-    if (tensor.rule < 0) names.push_back(in_quotes(tensor.name));
-  }
-  return names;
-}
-
-void require_divisible(const Checkpoint& checkpoint, int tp, bool uneven) {
-  if (tp == 1) return;
-  if (const auto names = names_without_rule(checkpoint); !names.empty()) {
-    throw refusal("at tp ", tp, ", no rule says how to split ", join(names, ", ", 3), ": ",
-                  checkpoint.model ? "add a rule in a --model file (see docs/adding-a-model.md)"
-                                   : no_architecture_advice(checkpoint),
-                  ", or load at tp 1");
-  }
-  const auto obstacle = first_obstacle(one_of_each_split(checkpoint), tp, uneven);
-  if (!obstacle) return;
-  const int limit = std::max(64, 2 * tp);
-  const std::vector<int> even = workable_tp_sizes(checkpoint, false, limit);
-  std::vector<int> only_uneven;
-  std::ranges::set_difference(workable_tp_sizes(checkpoint, true, limit), even,
-                              std::back_inserter(only_uneven));
-  throw refusal("tp ", tp, " cannot split ", *obstacle, ". Sizes that work: ", join(even, ", ", 16),
-                only_uneven.empty() ? "" : "; with --uneven also " + join(only_uneven, ", ", 16));
-}
-
-}  // namespace
-
 bool Placement::holds(int rank, std::size_t tensor) const {
-  return std::ranges::binary_search(tensors[tensor].stages, mesh.stage_of(rank));
+  return std::ranges::binary_search(tensors[tensor].stages, mesh.stage_of(rank)) &&
+         tensors[tensor].slicing->is_held_by(mesh.tp_index_of(rank));
 }
 
 int64_t Placement::bytes_placed(int rank) const {
@@ -83,28 +29,13 @@ Mesh mesh_for_job(const Options& options, int ranks) {
   return mesh;
 }
 
-std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, bool uneven, int limit) {
-  std::vector<int> sizes{1};
-  if (!names_without_rule(checkpoint).empty()) return sizes;
-  const auto examples = one_of_each_split(checkpoint);
-  for (int tp = 2; tp <= limit; ++tp) {
-    if (!first_obstacle(examples, tp, uneven)) sizes.push_back(tp);
-  }
-  return sizes;
-}
-
 Placement place(const Checkpoint& checkpoint, const Mesh& mesh, const Options& options) {
-  require_divisible(checkpoint, mesh.tp, options.uneven);
   const DTypePolicy policy(checkpoint, options);
   Placement placement{mesh, policy.model_dtype()};
   placement.tensors.reserve(checkpoint.tensors.size());
-  std::map<std::pair<const SplitRule*, Dims>, std::shared_ptr<const Slicing>> slicings;
-  for (const LogicalTensor& tensor : checkpoint.tensors) {
-    auto& slicing = slicings[{tensor.split.get(), tensor.shape}];
-    if (!slicing) {
-      slicing = std::make_shared<Slicing>(slice_tensor(tensor.shape, tensor.split.get(), mesh.tp));
-    }
-    placement.tensors.push_back({policy.of(tensor), slicing, {0}});
+  const auto slicings = divide_tensors(checkpoint, mesh.tp, options);
+  for (std::size_t i = 0; i < slicings.size(); ++i) {
+    placement.tensors.push_back({policy.of(checkpoint.tensors[i]), slicings[i], {0}});
   }
   return placement;
 }

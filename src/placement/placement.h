@@ -36,7 +36,4 @@ Mesh mesh_for_job(const Options& options, int ranks);
 /// Refuses a mesh that the model cannot be divided over, and lists those that work.
 Placement place(const Checkpoint& checkpoint, const Mesh& mesh, const Options& options);
 
-/// The tensor-parallel sizes that work, up to `limit`.
-std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, bool uneven, int limit);
-
 }  // namespace tpload

@@ -33,6 +33,11 @@ struct Slicing {
   std::vector<Dims> shapes;
   std::vector<std::optional<Box>> padding;
 
+  /// For a whole expert: the one tp index that has the tensor at all.
+  std::optional<int> sole_holder;
+
+  bool is_held_by(int tp_index) const { return sole_holder.value_or(tp_index) == tp_index; }
+
   /// A run of shares that includes all those that meet `box`.
   std::span<const Share> near(const Box& box) const;
 };

@@ -16,14 +16,14 @@ constexpr int64_t kLargestPart = 5 * kGiB;
 /// Writes one rank's tensors, from whatever device they are on.
 class RankWriter {
  public:
-  explicit RankWriter(Loader& loaded)
-      : loaded_(loaded), step_(std::min(loaded.options().staging, 16 * kMiB)) {}
+  RankWriter(Job& job, const Checkpoint& checkpoint, int64_t staging)
+      : job_(job), checkpoint_(checkpoint), step_(std::min(staging, 16 * kMiB)) {}
 
   /// Returns the number of files.
-  int write(const std::string& folder) {
+  int write(std::span<const HeldTensor> tensors, const std::string& folder) {
     std::vector<std::vector<const HeldTensor*>> parts(1);
     int64_t part_bytes = 0;
-    for (const HeldTensor& held : loaded_.held()) {
+    for (const HeldTensor& held : tensors) {
       const int64_t bytes = checked_bytes(held.type.shape, held.type.dtype);
       if (part_bytes > 0 && part_bytes + bytes > kLargestPart) {
         parts.emplace_back();
@@ -33,7 +33,7 @@ class RankWriter {
       part_bytes += bytes;
     }
     for (int part = 0; part < std::ssize(parts); ++part) {
-      write_part(path_join(folder, rank_file_name(loaded_.job().rank(), part)), parts[part]);
+      write_part(path_join(folder, rank_file_name(job_.rank(), part)), parts[part]);
     }
     return static_cast<int>(parts.size());
   }
@@ -43,7 +43,7 @@ class RankWriter {
     std::vector<FileTensor> entries;
     entries.reserve(tensors.size());
     for (const HeldTensor* held : tensors) {
-      entries.push_back({loaded_.checkpoint().tensors[held->index].name,
+      entries.push_back({checkpoint_.tensors[held->index].name,
                          View::dense(Box::whole(held->type.shape), held->type.dtype)});
     }
     OutputFile file(path);
@@ -53,7 +53,7 @@ class RankWriter {
       for (int64_t done = 0; done < place.bytes(); done += step_) {
         const int64_t bytes = std::min(step_, place.bytes() - done);
         file.write(place.offset + done, on_host(*tensors[i], done, bytes), bytes);
-        loaded_.job().poll(written_ += bytes, true, "writing");
+        job_.poll(written_ += bytes, true, "writing");
       }
     }
     file.finish();
@@ -66,7 +66,7 @@ class RankWriter {
     const PendingPtr copy = held.device->download(buffer_.get(), data, bytes);
     try {
       while (!poll_until(0.05, [&] { return is_done(copy); })) {
-        loaded_.job().poll(written_, false, "copying from its device");
+        job_.poll(written_, false, "copying from its device");
       }
     } catch (...) {
       held.device->settle();
@@ -75,7 +75,8 @@ class RankWriter {
     return buffer_.get();
   }
 
-  Loader& loaded_;
+  Job& job_;
+  const Checkpoint& checkpoint_;
   int64_t step_;
   Buffer buffer_;
   int64_t written_ = 0;
@@ -93,17 +94,17 @@ bool travels_with_weights(std::string_view name) {
 }
 
 /// They come through the job's storage, since only another host may have them.
-void copy_side_files(Loader& loaded, const std::string& folder) {
-  const Checkpoint& checkpoint = loaded.checkpoint();
-  for (const std::string& name : loaded.storage().look(checkpoint.folder).files) {
+void copy_side_files(Job& job, const Checkpoint& checkpoint, const std::string& folder) {
+  JobStorage storage(job, checkpoint.folder);
+  for (const std::string& name : storage.look(checkpoint.folder).files) {
     const std::string source = path_join(checkpoint.folder, name);
     if (name.starts_with('.') ||
         (!travels_with_weights(name) && source != checkpoint.config.path()))
       continue;
-    const std::string text = loaded.storage().parse(source, [](const File& file) {
+    const std::string text = storage.parse(source, [](const File& file) {
       return file.read({0, file.size()});
     });
-    if (loaded.job().rank() == 0) write_synced(path_join(folder, name), text);
+    if (job.rank() == 0) write_synced(path_join(folder, name), text);
   }
 }
 
@@ -134,18 +135,17 @@ Manifest describe(const Checkpoint& checkpoint, const Placement& placement) {
 
 }  // namespace
 
-void save_ranks(Loader& loaded, OutputFolder& folder) {
-  Job& job = loaded.job();
+void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
+                std::span<const HeldTensor> held, const Options& options, OutputFolder& folder) {
   int64_t total = 0;
-  for (int seat = 0; seat < loaded.placement().mesh.seats(); ++seat)
-    total += loaded.placement().bytes_placed(seat);
-  job.enter("save", total * loaded.placement().mesh.dp);
+  for (int seat = 0; seat < placement.mesh.seats(); ++seat) total += placement.bytes_placed(seat);
+  job.enter("save", total * placement.mesh.dp);
   folder.begin();
-  copy_side_files(loaded, folder.path());
-  const std::vector<std::string> parts =
-      job.all_gather(to_wire(RankWriter(loaded).write(folder.path())));
+  copy_side_files(job, checkpoint, folder.path());
+  const std::vector<std::string> parts = job.all_gather(
+      to_wire(RankWriter(job, checkpoint, options.staging).write(held, folder.path())));
   if (job.rank() == 0) {
-    Manifest manifest = describe(loaded.checkpoint(), loaded.placement());
+    Manifest manifest = describe(checkpoint, placement);
     for (int rank = 0; rank < job.size(); ++rank) {
       for (int part = 0; part < from_wire<int>(parts[rank]); ++part) {
         manifest.files.push_back({rank_file_name(rank, part), rank});

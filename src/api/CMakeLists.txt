@@ -1,0 +1,5 @@
+if(TPLOAD_WITH_TORCH AND TPLOAD_WITH_MPI)
+  add_library(tpload SHARED tpload.cpp)
+  add_library(tpload::tpload ALIAS tpload)
+  target_link_libraries(tpload PUBLIC tpload_core LibTorch::LibTorch MPI::MPI_CXX PRIVATE tpload_mpi)
+endif()

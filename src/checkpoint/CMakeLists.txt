@@ -1,0 +1,5 @@
+add_sources(tpload_core
+  bind.cpp
+  checkpoint.cpp
+  join.cpp
+)

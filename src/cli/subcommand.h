@@ -1,0 +1,46 @@
+#pragma once
+
+#include <span>
+
+#include "cli/command.h"
+#include "load/option_table.h"
+
+namespace tpload {
+
+class Job;
+
+/// One of the things that `tpload` does. All take a checkpoint first.
+struct Subcommand {
+  struct Argument {
+    std::string name;
+    std::string help;
+    bool required = true;
+  };
+
+  struct Option {
+    std::string name;
+    std::string value_name;  ///< Empty for a flag.
+    std::string help;
+  };
+
+  std::string name;
+  std::string purpose;
+  std::string examples;
+  std::optional<Argument> second_argument;
+  bool (*takes)(const OptionSpec& option) = nullptr;
+  std::vector<Option> own_options;
+
+  // One of these is set. Only a job starts MPI.
+  void (*run_alone)(const Command& command) = nullptr;
+  void (*run_in_job)(const Command& command, Job& job) = nullptr;
+};
+
+Subcommand inspect_subcommand();
+Subcommand plan_subcommand();
+Subcommand load_subcommand();
+Subcommand reshard_subcommand();
+Subcommand verify_subcommand();
+
+std::span<const Subcommand> subcommands();
+
+}  // namespace tpload

@@ -1,0 +1,10 @@
+add_sources(tpload_core
+  arithmetic.cpp
+  box.cpp
+  byte_size.cpp
+  dtype.cpp
+  json.cpp
+  text.cpp
+  view.cpp
+  wire.cpp
+)

@@ -1,0 +1,5 @@
+add_sources(tpload_core
+  engine.cpp
+  reader.cpp
+  timeline.cpp
+)

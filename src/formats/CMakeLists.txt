@@ -1,0 +1,15 @@
+add_sources(tpload_core
+  catalog.cpp
+  indexed.cpp
+  manifest.cpp
+  open_catalog.cpp
+  pickle.cpp
+  rank_files.cpp
+  safetensors.cpp
+  saved.cpp
+  state_dict.cpp
+  torch_save.cpp
+  weight_files.cpp
+  weight_sets.cpp
+  zip.cpp
+)

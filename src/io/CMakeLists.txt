@@ -1,0 +1,7 @@
+add_sources(tpload_core
+  access.cpp
+  file.cpp
+  output_file.cpp
+  source_files.cpp
+  storage.cpp
+)

@@ -1,0 +1,10 @@
+add_sources(tpload_core
+  agreement.cpp
+  hardware.cpp
+  inspection.cpp
+  loader.cpp
+  mover.cpp
+  option_table.cpp
+  report.cpp
+  source.cpp
+)

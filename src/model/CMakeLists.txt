@@ -1,0 +1,9 @@
+add_sources(tpload_core
+  architecture.cpp
+  config.cpp
+  expression.cpp
+  layout_spec.cpp
+  model.cpp
+  names.cpp
+  split.cpp
+)

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "placement/slicing.h"
+
+namespace tpload {
+
+/// How `tp` ranks divide each tensor; those that divide alike share one Slicing. Refuses a size
+/// that cannot work, and lists those that do.
+std::vector<std::shared_ptr<const Slicing>> divide_tensors(const Checkpoint& checkpoint, int tp,
+                                                           const Options& options);
+
+/// The tensor-parallel sizes that work, up to `limit`.
+std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, const Options& options, int limit);
+
+}  // namespace tpload

@@ -1,0 +1,5 @@
+add_sources(tpload_core
+  chunks.cpp
+  plan.cpp
+  request.cpp
+)

@@ -1,0 +1,4 @@
+add_sources(tpload_core
+  output_folder.cpp
+  save.cpp
+)
