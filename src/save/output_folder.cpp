@@ -19,7 +19,8 @@ void remove_if_present(const std::string& path) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(Job& job, std::string path) : job_(job), path_(std::move(path)) {
+OutputFolder::OutputFolder(Job& job, std::string path, bool /*force*/)
+    : job_(job), path_(std::move(path)) {
   for (int rank = 0; rank < job.rank(); ++rank)
     leads_host_ &= job.host(rank) != job.host(job.rank());
   require_usable();

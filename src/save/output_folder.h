@@ -10,8 +10,9 @@ namespace tpload {
 /// from before the first file until after the last. Every call is collective.
 class OutputFolder {
  public:
-  /// Changes nothing yet. Refuses a folder that holds anything, unless that is an unfinished save.
-  OutputFolder(Job& job, std::string path);
+  /// Changes nothing yet. Refuses a folder that holds anything, unless that is an unfinished save or
+  /// `force` is set; what it holds then stays until the new contents are whole.
+  OutputFolder(Job& job, std::string path, bool force = false);
 
   const std::string& path() const { return path_; }
 

@@ -1,0 +1,3 @@
+add_sources(tpload_core
+  checked_load.cpp
+)
