@@ -5,5 +5,6 @@ add_sources(tpload_core
   layout_spec.cpp
   model.cpp
   names.cpp
+  sizes.cpp
   split.cpp
 )

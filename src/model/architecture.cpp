@@ -1,7 +1,6 @@
 #include "model/architecture.h"
 
 #include <deque>
-#include <set>
 
 #include "core/errors.h"
 #include "core/json.h"
@@ -19,7 +18,8 @@ class ArchitectureReader {
  public:
   Architecture read(const std::string& name, std::string_view text) {
     apply(text);
-    if (result_.root.children.empty()) throw failure("lacks the key 'modules'");
+    if (result_.root.children.empty() && result_.root.parts.empty())
+      throw failure("lacks the key 'modules'");
     result_.name = name;
     return std::move(result_);
   }
@@ -27,20 +27,26 @@ class ArchitectureReader {
  private:
   void apply(std::string_view text) {
     const Field root(files_.emplace_back(parse_ordered_json(text)));
-    root.allow_only({"model_types", "extends", "base_prefix", "sizes", "splits", "blocks",
-                     "modules", "ignored", "keep_fp32", "keep_fp32_strict", "no_split", "layouts"});
+    root.allow_only({"model_types", "extends", "base_prefix", "defaults", "sizes", "splits",
+                     "parts", "blocks", "modules", "ignored", "keep_fp32", "keep_fp32_strict",
+                     "keep_stored", "no_split", "layouts"});
     if (const auto base = root.find("extends")) apply(builtin_text(*base));
     const auto types = root.find("model_types");
     result_.model_types = types ? types->texts() : std::vector<std::string>();
     if (const auto prefix = root.find("base_prefix")) result_.base_prefix = prefix->text();
+    for (const auto& [key, field] : members_of(root, "defaults")) {
+      result_.defaults[key] = field.raw().dump();
+    }
     for (const auto& [name, field] : members_of(root, "sizes")) {
       result_.sizes[name] = expression(field, Names::any);
     }
     for (const auto& [name, field] : members_of(root, "splits")) read_split(name, field);
+    for (const auto& [name, field] : members_of(root, "parts")) read_part(name, field);
     for (const auto& [name, field] : members_of(root, "blocks"))
       blocks_.insert_or_assign(name, field);
     if (const auto modules = root.find("modules")) read_node(*modules, result_.root, 0);
-    append_texts(root, "ignored", result_.ignored);
+    if (const auto ignored = root.find("ignored")) read_ignored(*ignored);
+    append_texts(root, "keep_stored", result_.keep_stored);
     append_texts(root, "keep_fp32", result_.keep_fp32);
     append_texts(root, "keep_fp32_strict", result_.keep_fp32_strict);
     if (const auto classes = root.find("no_split")) result_.no_split = classes->texts();
@@ -114,6 +120,46 @@ class ArchitectureReader {
                             groups ? expression(*groups, Names::sizes) : count};
   }
 
+  void read_part(const std::string& name, const Field& field) {
+    field.allow_only({"model_type", "config", "sizes"});
+    Architecture::Part part{expression(field.at("model_type"), Names::any),
+                            field.at("config").text()};
+    for (const auto& [size, value] : members_of(field, "sizes")) {
+      part.sizes[size] = expression(value, Names::sizes);
+    }
+    result_.parts[name] = std::move(part);
+  }
+
+  void read_ignored(const Field& field) {
+    for (const Field& item : field.items()) {
+      for (const std::string& component : split_text(item.text(), '.'))
+        check_placeholder(component, item);
+      result_.ignored.push_back(item.text());
+    }
+  }
+
+  void check_placeholder(const std::string& component, const Field& field) const {
+    const std::string size(placeholder_in(component));
+    if (!size.empty()) require_key(result_.sizes, "sizes", size, field);
+  }
+
+  template <class Map>
+  static void require_key(const Map& map, const char* section, const std::string& name,
+                          const Field& field) {
+    if (map.contains(name)) return;
+    field.reject(
+        cat(in_quotes(name), " is not under '", section, "'", suggest(name, keys_of(map))));
+  }
+
+  /// `true` stands for fp32.
+  static std::optional<DType> read_computed(const Field& field) {
+    if (!field.raw().is_string())
+      return field.flag() ? std::optional(DType::float32) : std::nullopt;
+    const auto dtype = dtype_from_name(field.text());
+    if (!dtype) field.reject("must be true, false or a dtype such as 'int64'");
+    return dtype;
+  }
+
   std::vector<Architecture::AxisSpec> read_shape(const Field& field) const {
     std::vector<Architecture::AxisSpec> shape;
     int split_axes = 0;
@@ -126,12 +172,8 @@ class ArchitectureReader {
       shape.push_back(fused ? axis.texts() : Architecture::AxisSpec{axis.text()});
       if (shape.back().empty()) axis.reject("is empty");
       for (const std::string& name : shape.back()) {
-        const auto split = result_.splits.find(name);
-        if (split == result_.splits.end()) {
-          axis.reject(in_quotes(name) + " is not under 'splits'" +
-                      suggest(name, keys_of(result_.splits)));
-        }
-        if (fused && split->second.kind == Split::Kind::vocabulary) {
+        require_key(result_.splits, "splits", name, axis);
+        if (fused && result_.splits.at(name).kind == Split::Kind::vocabulary) {
           axis.reject("a vocabulary cannot be fused");
         }
       }
@@ -152,15 +194,23 @@ class ArchitectureReader {
     } else if (key == "@tied_if") {
       node.tie_condition = expression(field, Names::sizes);
     } else if (key == "@computed") {
-      node.computed = field.flag();
+      node.computed = read_computed(field);
+    } else if (key == "@expert") {
+      node.is_expert = field.flag();
+      if (placeholder_in(node.component).empty())
+        field.reject("belongs on a repeat, such as 'experts.{experts}'");
+    } else if (key == "@stacks_experts") {
+      node.stacks_experts = field.flag();
+    } else if (key == "@parts") {
+      node.parts = field.texts();
+      for (const std::string& part : node.parts) require_key(result_.parts, "parts", part, field);
     } else if (key == "@use") {
-      const auto block = blocks_.find(field.text());
-      if (block == blocks_.end())
-        field.reject("no such block" + suggest(field.text(), keys_of(blocks_)));
-      read_node(block->second, node, depth + 1);
-    } else {
-      field.reject("unknown key" + suggest(key, {"@shape", "@class", "@if", "@tied_to", "@tied_if",
-                                                 "@computed", "@use"}));
+      require_key(blocks_, "blocks", field.text(), field);
+      read_node(blocks_.at(field.text()), node, depth + 1);
+    } else if (key != "@after") {
+      field.reject("unknown key" +
+                   suggest(key, {"@shape", "@class", "@if", "@tied_to", "@tied_if", "@computed",
+                                 "@expert", "@stacks_experts", "@parts", "@use", "@after"}));
     }
   }
 
@@ -168,20 +218,32 @@ class ArchitectureReader {
   void read_child(const std::string& key, const Field& field, Node& parent, int depth) {
     const std::size_t dot = key.find('.');
     const std::string component = key.substr(0, dot);
-    const std::string repeat(placeholder_in(component));
     if (component.empty()) field.reject("has an empty component");
-    if (!repeat.empty() && !result_.sizes.contains(repeat)) {
-      field.reject(in_quotes(repeat) + " is not under 'sizes'" +
-                   suggest(repeat, keys_of(result_.sizes)));
-    }
+    check_placeholder(component, field);
     auto child = std::ranges::find(parent.children, component, &Node::component);
     if (child == parent.children.end()) {
       if (field.raw().is_null()) field.reject("removes something that is not there");
       child = parent.children.insert(child, Node{component});
     }
+    if (dot != std::string::npos && child->shape)
+      field.reject(in_quotes(component) + " is a tensor, not a module");
     if (dot != std::string::npos) return read_child(key.substr(dot + 1), field, *child, depth + 1);
-    if (!field.raw().is_null()) return read_node(field, *child, depth + 1);
-    parent.children.erase(child);
+    if (field.raw().is_null()) {
+      parent.children.erase(child);
+      return;
+    }
+    read_node(field, *child, depth + 1);
+    if (field.raw().contains("@after")) move_after(field.at("@after"), child, parent.children);
+  }
+
+  static void move_after(const Field& field, std::vector<Node>::iterator child,
+                         std::vector<Node>& siblings) {
+    Node moved = std::move(*child);
+    siblings.erase(child);
+    const auto before = std::ranges::find(siblings, field.text(), &Node::component);
+    if (before == siblings.end())
+      field.reject(in_quotes(field.text()) + " is not in the same module");
+    siblings.insert(before + 1, std::move(moved));
   }
 
   void read_node(const Field& field, Node& node, int depth) {
@@ -196,8 +258,23 @@ class ArchitectureReader {
                              : read_child(key, member, node, depth);
       }
     }
-    if (node.shape && !node.children.empty()) field.reject("is both a tensor and a module");
-    if (!node.shape && (!node.tied_to.empty() || node.computed)) field.reject("lacks '@shape'");
+    check_node(field, node);
+  }
+
+  void check_node(const Field& field, const Node& node) const {
+    if (!node.tie_condition.empty() && node.tied_to.empty())
+      field.reject("has '@tied_if' without '@tied_to'");
+    if (!node.shape) {
+      if (!node.tied_to.empty() || node.computed || node.stacks_experts)
+        field.reject("lacks '@shape'");
+      return;
+    }
+    if (!node.children.empty() || !node.parts.empty())
+      field.reject("is both a tensor and a module");
+    if (node.stacks_experts &&
+        (node.shape->empty() || result_.splits.contains(node.shape->front().front()))) {
+      field.reject("'@stacks_experts' needs a first axis that is the number of experts");
+    }
   }
 
   Architecture result_;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/dtype.h"
 #include "model/layout_spec.h"
 #include "model/split.h"
 
@@ -20,6 +21,13 @@ struct Architecture {
     std::string groups;
   };
 
+  /// Another architecture inside this one, such as a vision tower.
+  struct Part {
+    std::string model_type;
+    std::string section;                       ///< The config's key that holds the part's config.
+    std::map<std::string, std::string> sizes;  ///< These replace the part's own.
+  };
+
   /// One size, or one or more names of splits.
   using AxisSpec = std::vector<std::string>;
 
@@ -31,19 +39,25 @@ struct Architecture {
     std::optional<std::vector<AxisSpec>> shape;
     std::string tied_to;
     std::string tie_condition;
-    bool computed = false;
+    std::optional<DType> computed;
+    bool is_expert = false;  ///< Each repeat of the node is one expert.
+    bool stacks_experts = false;
+    std::vector<std::string> parts;  ///< Their modules come before `children`.
     std::vector<Node> children;
   };
 
   std::string name;
   std::vector<std::string> model_types;
   std::string base_prefix;
+  std::map<std::string, std::string> defaults;  ///< JSON texts, for keys that a config lacks.
   std::map<std::string, std::string> sizes;
   std::map<std::string, SplitSpec> splits;
+  std::map<std::string, Part> parts;
   Node root;
   std::vector<std::string> ignored;
   std::vector<std::string> keep_fp32;
   std::vector<std::string> keep_fp32_strict;
+  std::vector<std::string> keep_stored;
   std::vector<std::string> no_split;  ///< Classes of the modules that stay on one device.
   LayoutSpecs layouts;
 };

@@ -5,6 +5,14 @@
 #include "model/names.h"
 
 namespace tpload {
+namespace {
+
+const SortedJson& absent_value() {
+  static const SortedJson absent;
+  return absent;
+}
+
+}  // namespace
 
 ModelConfig::ModelConfig() : json_(std::make_shared<SortedJson>()) {}
 
@@ -17,19 +25,21 @@ ModelConfig::ModelConfig(std::string path, std::string text)
 }
 
 const SortedJson& ModelConfig::find(std::string_view key) const {
-  static const SortedJson absent;
   const SortedJson* value = json_.get();
   for (const std::string& component : split_text(key, '.')) {
     const auto found = value->find(component);
-    if (found == value->end()) return absent;
+    if (found == value->end()) return absent_value();
     value = &*found;
   }
   return *value;
 }
 
+bool ModelConfig::has(std::string_view key) const { return &find(key) != &absent_value(); }
+
 std::string ModelConfig::model_type() const {
   if (find("model_type").is_string()) return find("model_type");
-  return find("dim").is_number() && find("n_heads").is_number() ? "llama" : "";
+  if (!find("dim").is_number() || !find("n_heads").is_number()) return "";
+  return has("n_routed_experts") && has("kv_lora_rank") ? "deepseek_v3" : "llama";
 }
 
 std::optional<ModelConfig::DeclaredDType> ModelConfig::dtype() const {

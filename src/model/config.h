@@ -22,7 +22,10 @@ class ModelConfig {
   /// The value under a dotted key; null if there is none.
   const nlohmann::json& find(std::string_view key) const;
 
-  /// Empty if it names none. Meta's params.json never does, and is known by its keys.
+  /// Tells a key that is null from one that is absent.
+  bool has(std::string_view key) const;
+
+  /// Empty if it names none. Meta's and DeepSeek's own files never do, and are known by their keys.
   std::string model_type() const;
 
   struct DeclaredDType {

@@ -15,6 +15,18 @@ using Value = SortedJson;
 constexpr std::array<std::array<std::string_view, 6>, 6> kOperators{
     {{"??"}, {"||"}, {"&&"}, {"==", "!=", "<=", ">=", "<", ">"}, {"+", "-"}, {"*", "/", "%"}}};
 
+/// Names, with their numbers of arguments.
+constexpr std::array<std::pair<std::string_view, std::size_t>, 10> kFunctions{{{"if", 3},
+                                                                               {"floor", 1},
+                                                                               {"ceil", 1},
+                                                                               {"round_up", 2},
+                                                                               {"has", 2},
+                                                                               {"length", 1},
+                                                                               {"first", 1},
+                                                                               {"last", 1},
+                                                                               {"rows", 1},
+                                                                               {"stored", 1}}};
+
 double as_number(const Value& value) {
   if (value.is_boolean()) return value.get<bool>() ? 1 : 0;
   if (!value.is_number()) throw failure("expected a number, found ", in_quotes(value.dump()));
@@ -35,6 +47,23 @@ Value apply_operator(std::string_view sign, const Value& left, const Value& righ
   if (sign[0] == '>') return sign == ">" ? a > b : a >= b;
   if (sign == "+" || sign == "-") return finite_or_unknown(sign == "+" ? a + b : a - b);
   return finite_or_unknown(sign == "*" ? a * b : sign == "/" ? a / b : std::fmod(a, b));
+}
+
+/// A value that is no list counts as a list of one.
+Value apply_function(std::string_view function, const Value& first, const Value& last) {
+  if (last.is_null()) return {};
+  if (function == "floor") return std::floor(as_number(first));
+  if (function == "ceil") return std::ceil(as_number(first));
+  if (function == "round_up") {
+    return finite_or_unknown(std::ceil(as_number(first) / as_number(last)) * as_number(last));
+  }
+  if (function == "length") return first.size();
+  if (function != "has")
+    return first.empty() ? Value() : function == "first" ? first.front() : first.back();
+  if (first.is_string()) {
+    return first.get<std::string>().find(JsonField(last).text()) != std::string::npos;
+  }
+  return std::find(first.begin(), first.end(), last) != first.end();
 }
 
 class Evaluator {
@@ -99,28 +128,18 @@ class Evaluator {
       given.push_back(binary(0));
     } while (accept(","));
     require(")");
-    const auto is = [&](std::string_view name, std::size_t count) {
-      return function == name && given.size() == count;
-    };
-    if (is("if", 3)) return given[0].is_null() ? Value() : given[as_number(given[0]) != 0 ? 1 : 2];
-    if (!is("floor", 1) && !is("ceil", 1) && !is("rows", 1) && !is("round_up", 2) &&
-        !is("has", 2)) {
+    if (std::ranges::count(kFunctions,
+                           std::pair<std::string_view, std::size_t>(function, given.size())) == 0) {
       throw failure("there is no function ", in_quotes(function), " of ",
                     counted(std::ssize(given), "argument"));
     }
     const Value& first = given.front();
-    const Value& last = given.back();
-    if (first.is_null() || last.is_null()) return {};
-    if (function == "floor") return std::floor(as_number(first));
-    if (function == "ceil") return std::ceil(as_number(first));
-    if (function == "rows") return scope_.rows_of(JsonField(first).text());
-    if (function == "round_up") {
-      return finite_or_unknown(std::ceil(as_number(first) / as_number(last)) * as_number(last));
-    }
-    if (first.is_string()) {
-      return first.get<std::string>().find(JsonField(last).text()) != std::string::npos;
-    }
-    return std::find(first.begin(), first.end(), last) != first.end();
+    if (first.is_null()) return {};
+    if (function == "if") return given[as_number(first) != 0 ? 1 : 2];
+    if (function != "rows" && function != "stored")
+      return apply_function(function, first, given.back());
+    Value rows = scope_.rows_of(JsonField(first).text());
+    return function == "rows" ? rows : Value(!rows.is_null());
   }
 
   std::string_view rest_;

@@ -1,143 +1,171 @@
 #include "model/model.h"
 
-#include <cmath>
-#include <set>
+#include <numeric>
 #include <unordered_map>
 
 #include "core/errors.h"
 #include "core/view.h"
-#include "model/expression.h"
+#include "model/sizes.h"
 
 namespace tpload {
 namespace {
 
 constexpr std::size_t kMostModelEntries = 1'000'000;
 
-/// Evaluates an architecture's expressions for one config.
-class Sizes {
- public:
-  Sizes(const Architecture& architecture, const ModelConfig& config, const StoredRows& rows)
-      : definitions_(architecture.sizes), config_(config), rows_(rows) {}
+/// An architecture with its sizes: the model's own, or that of one of its parts.
+struct Blueprint {
+  Architecture architecture;
+  Sizes sizes;
+  std::string prefix;  ///< The module that it is being added to.
 
-  /// Makes "layers.index" mean `index` from now on.
-  void set_index(std::string_view size, int64_t index) { known_[dotted(size, "index")] = index; }
-
-  int64_t count(const std::string& expression, int64_t least) {
-    const SortedJson value = of(expression);
-    const double number = value.is_number() ? value.get<double>() : -1;
-    if (number < static_cast<double>(least) || number > 0x1p40 || number != std::floor(number)) {
-      throw unusable(expression, value, cat("a whole number, ", least, " or more"));
-    }
-    return static_cast<int64_t>(number);
-  }
-
-  bool holds(const std::string& condition) {
-    if (condition.empty()) return true;
-    const SortedJson value = of(condition);
-    if (!value.is_boolean() && !value.is_number())
-      throw unusable(condition, value, "true or false");
-    return value.is_boolean() ? value.get<bool>() : value != 0;
-  }
-
- private:
-  Error unusable(const std::string& expression, const SortedJson& value,
-                 std::string_view need) const {
-    const auto definition = definitions_.find(expression);
-    return failure(
-        in_quotes(expression),
-        definition == definitions_.end() ? "" : cat(" (", printable(definition->second), ")"),
-        " is ", value.is_null() ? "not given" : in_quotes(value.dump()), ", and must be ", need,
-        "; correct the config");
-  }
-
-  SortedJson of(const std::string& expression) {
-    const auto rows_of = [&](const std::string& tensor) {
-      const auto rows = rows_(tensor);
-      return rows ? SortedJson(*rows) : SortedJson();
-    };
-    return evaluate(expression, {[&](const std::string& name) { return named(name); }, rows_of});
-  }
-
-  /// Within its own definition, a size's name means the config's key.
-  SortedJson named(const std::string& name) {
-    if (const auto found = known_.find(name); found != known_.end()) return found->second;
-    const auto definition = definitions_.find(name);
-    if (definition == definitions_.end() || !being_defined_.insert(name).second) {
-      const SortedJson& value = config_.find(name);
-      // Meta writes -1 for "ask the tokenizer".
-      return value.is_number() && value < 0 ? SortedJson() : value;
-    }
-    const SortedJson value =
-        within(printable(definition->second), [&] { return of(definition->second); });
-    being_defined_.erase(name);
-    return known_[name] = value;
-  }
-
-  const std::map<std::string, std::string>& definitions_;
-  const ModelConfig& config_;
-  const StoredRows& rows_;
-  std::map<std::string, SortedJson> known_;
-  std::set<std::string> being_defined_;
+  Blueprint(Architecture given, const ModelConfig& config, const std::string& section,
+            StoredRows rows)
+      : architecture(std::move(given)), sizes(architecture, config, section, std::move(rows)) {}
 };
 
 /// Unrolls the architecture's tree into modules and tensors.
 class ModelBuilder {
  public:
   ModelBuilder(Model& model, const ModelConfig& config, const StoredRows& rows)
-      : model_(model), sizes_(model.architecture, config, rows) {}
+      : model_(model), config_(config), main_(model.architecture, config, "", rows) {}
 
   void build() {
-    add(model_.architecture.root, "", -1);
+    for (const auto& [name, part] : main_.architecture.parts) open_part(name, part);
+    model_.architecture.ignored = ignored_names(main_);
+    add(main_, main_.architecture.root, {});
     resolve_ties();
+    if (part_layouts_) model_.architecture.layouts.merge(*part_layouts_);
   }
 
  private:
   using Node = Architecture::Node;
 
-  void add(const Node& node, const std::string& name, int parent) {
+  struct Place {
+    std::string name;
+    int parent = -1;
+    std::optional<ModelTensor::Expert> expert;
+  };
+
+  /// A part of an unknown type gets no rules, so its tensors load whole at tp 1.
+  void open_part(const std::string& name, const Architecture::Part& part) {
+    const SortedJson type = main_.sizes.value(part.model_type);
+    auto architecture = type.is_string() ? find_architecture(type) : std::nullopt;
+    if (!architecture || !architecture->parts.empty()) return;
+    const auto no_rows = [](const std::string&) { return std::optional<int64_t>(); };
+    Blueprint& opened =
+        parts_.try_emplace(name, std::move(*architecture), config_, part.section, no_rows)
+            .first->second;
+    main_.sizes.add_part(name, opened.sizes);
+    for (const auto& [size, expression] : part.sizes)
+      opened.sizes.set(size, main_.sizes.value(expression));
+  }
+
+  static std::vector<std::string> ignored_names(Blueprint& from) {
+    std::vector<std::string> names;
+    for (const std::string& pattern : from.architecture.ignored) {
+      std::string& name = names.emplace_back();
+      for (const std::string& component : split_text(pattern, '.')) {
+        const std::string size(placeholder_in(component));
+        name = dotted(name, size.empty() ? component : std::to_string(from.sizes.count(size, 0)));
+      }
+    }
+    return names;
+  }
+
+  void add(Blueprint& from, const Node& node, const Place& place) {
     if (++entries_ > kMostModelEntries) {
       throw failure("describes over ", kMostModelEntries,
                     " modules and tensors; correct its sizes");
     }
-    if (node.shape) return add_tensor(node, name, parent);
-    if (!sizes_.holds(node.condition)) return;
-    const int module = static_cast<int>(model_.modules.size());
-    model_.modules.push_back({name, node.class_name, parent});
+    if (node.shape) return add_tensor(from, node, place);
+    if (!from.sizes.holds(node.condition)) return;
+    const Place inside{place.name, static_cast<int>(model_.modules.size()), place.expert};
+    model_.modules.push_back({place.name, node.class_name, place.parent});
+    for (const std::string& part : node.parts) add_part(part, inside);
+    add_children(from, node, inside);
+  }
+
+  void add_children(Blueprint& from, const Node& node, const Place& inside) {
     for (const Node& child : node.children) {
       const std::string repeat(placeholder_in(child.component));
-      if (repeat.empty()) add(child, dotted(name, child.component), module);
-      for (int64_t i = 0, count = repeat.empty() ? 0 : sizes_.count(repeat, 0); i < count; ++i) {
-        sizes_.set_index(repeat, i);
-        add(child, dotted(name, std::to_string(i)), module);
+      if (repeat.empty())
+        add(from, child, {dotted(inside.name, child.component), inside.parent, inside.expert});
+      for (int64_t i = 0, count = repeat.empty() ? 0 : from.sizes.count(repeat, 0); i < count;
+           ++i) {
+        from.sizes.set_index(repeat, i);
+        add(from, child,
+            {dotted(inside.name, std::to_string(i)), inside.parent,
+             child.is_expert ? ModelTensor::Expert{i, count} : inside.expert});
       }
     }
   }
 
-  void add_tensor(const Node& node, const std::string& name, int module) {
-    // Every layer has the same shapes, and sharing their rules lets placement share its boxes.
-    auto [known, fresh] = shaped_.try_emplace(&node);
-    if (fresh) known->second = shaped(*node.shape);
-    ModelTensor& tensor = model_.tensors.emplace_back(known->second);
-    tensor.name = name;
-    tensor.module = module;
-    tensor.expected = sizes_.holds(node.condition);
-    tensor.computed = node.computed;
-    if (!node.tied_to.empty() && sizes_.holds(node.tie_condition)) {
-      ties_.emplace_back(model_.tensors.size() - 1, node.tied_to);
+  void add_part(const std::string& name, const Place& inside) {
+    const auto found = parts_.find(name);
+    if (found == parts_.end()) return share_layouts({}, "");
+    Blueprint& part = found->second;
+    part.prefix = inside.name;
+    within(printable(main_.architecture.parts.at(name).section),
+           [&] { add_children(part, part.architecture.root, inside); });
+    std::ranges::move(ignored_names(part), std::back_inserter(model_.architecture.ignored));
+    for (const auto list : {&Architecture::keep_fp32, &Architecture::keep_fp32_strict,
+                            &Architecture::keep_stored, &Architecture::no_split}) {
+      std::ranges::copy(part.architecture.*list, std::back_inserter(model_.architecture.*list));
+    }
+    share_layouts(part.architecture.layouts, inside.name);
+  }
+
+  /// Keeps the layouts that every part so far has.
+  void share_layouts(const LayoutSpecs& layouts, const std::string& prefix) {
+    LayoutSpecs shared;
+    for (const auto& [name, layout] : layouts) {
+      if (part_layouts_ && !part_layouts_->contains(name)) continue;
+      LayoutSpec& joined = shared[name] = layout.under(prefix);
+      if (!part_layouts_) continue;
+      const LayoutSpec& earlier = part_layouts_->at(name);
+      std::ranges::copy(earlier.entries, std::back_inserter(joined.entries));
+      joined.vocabulary_multiple =
+          std::lcm(joined.vocabulary_multiple, earlier.vocabulary_multiple);
+    }
+    part_layouts_ = std::move(shared);
+  }
+
+  void add_tensor(Blueprint& from, const Node& node, const Place& place) {
+    const bool expected = from.sizes.holds(node.condition);
+    if (node.computed && !expected) return;
+    ModelTensor& tensor = model_.tensors.emplace_back(shared_shape(from, node));
+    tensor.name = place.name;
+    tensor.module = place.parent;
+    tensor.expected = expected;
+    tensor.computed = node.computed.has_value();
+    tensor.computed_dtype = node.computed.value_or(DType::float32);
+    tensor.expert = place.expert;
+    tensor.stacks_experts = node.stacks_experts;
+    if (!node.tied_to.empty() && from.sizes.holds(node.tie_condition)) {
+      ties_.emplace_back(model_.tensors.size() - 1, dotted(from.prefix, node.tied_to));
     }
   }
 
-  ModelTensor shaped(const std::vector<Architecture::AxisSpec>& axes) {
+  /// Layers mostly have the same shapes, and sharing their rules lets placement share its boxes.
+  ModelTensor shared_shape(Blueprint& from, const Node& node) {
+    if (const auto known = shaped_.find(&node); known != shaped_.end()) return known->second;
+    const int64_t index_reads = from.sizes.index_reads();
+    ModelTensor tensor = shaped(from, *node.shape);
+    if (from.sizes.index_reads() == index_reads) shaped_.emplace(&node, tensor);
+    return tensor;
+  }
+
+  static ModelTensor shaped(Blueprint& from, const std::vector<Architecture::AxisSpec>& axes) {
     ModelTensor tensor;
     for (const Architecture::AxisSpec& axis : axes) {
-      if (!model_.architecture.splits.contains(axis.front())) {
-        tensor.shape.push_back(sizes_.count(axis.front(), 0));
+      if (!from.architecture.splits.contains(axis.front())) {
+        tensor.shape.push_back(from.sizes.count(axis.front(), 0));
         continue;
       }
       SplitRule rule{tensor.shape.size()};
       int64_t extent = 0;
       for (const std::string& name : axis)
-        extent += rule.sections.emplace_back(split(name)).extent();
+        extent = checked_add(extent, rule.sections.emplace_back(split(from, name)).extent());
       tensor.shape.push_back(extent);
       tensor.split = std::make_shared<SplitRule>(std::move(rule));
     }
@@ -145,10 +173,10 @@ class ModelBuilder {
     return tensor;
   }
 
-  Split split(const std::string& name) {
-    const Architecture::SplitSpec& spec = model_.architecture.splits.at(name);
-    Split split{name, spec.kind, sizes_.count(spec.count, 1), sizes_.count(spec.unit, 1),
-                sizes_.count(spec.groups, 1)};
+  static Split split(Blueprint& from, const std::string& name) {
+    const Architecture::SplitSpec& spec = from.architecture.splits.at(name);
+    Split split{name, spec.kind, from.sizes.count(spec.count, 1), from.sizes.count(spec.unit, 1),
+                from.sizes.count(spec.groups, 1)};
     checked_multiply(split.count, split.unit);
     if (split.count % split.groups != 0) {
       throw failure("its ", split.count, " heads do not divide among ", split.groups,
@@ -171,7 +199,10 @@ class ModelBuilder {
   }
 
   Model& model_;
-  Sizes sizes_;
+  const ModelConfig& config_;
+  Blueprint main_;
+  std::map<std::string, Blueprint> parts_;
+  std::optional<LayoutSpecs> part_layouts_;
   std::size_t entries_ = 0;
   std::unordered_map<const Node*, ModelTensor> shaped_;
   std::vector<std::pair<std::size_t, std::string>> ties_;

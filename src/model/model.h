@@ -25,6 +25,7 @@ struct ModelTensor {
   int tied_to = -1;                        ///< The first tensor of its tie, if that is another.
   bool expected = true;   ///< False for one that the config rules out, such as an unused bias.
   bool computed = false;  ///< A buffer that the model makes itself, and no checkpoint provides.
+  DType computed_dtype = DType::float32;
 
   /// For a tensor of one expert: which, of how many.
   struct Expert {
@@ -39,7 +40,7 @@ struct ModelTensor {
 
 /// An architecture, applied to a config. Modules and tensors are in the order of registration.
 struct Model {
-  Architecture architecture;
+  Architecture architecture;  ///< Its lists and layouts include those of its parts.
   std::vector<Module> modules;
   std::vector<ModelTensor> tensors;
 };

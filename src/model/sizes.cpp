@@ -1,0 +1,80 @@
+#include "model/sizes.h"
+
+#include <cmath>
+
+#include "model/expression.h"
+
+namespace tpload {
+
+SortedJson Sizes::value(const std::string& expression) {
+  return evaluate(expression, {[&](const std::string& name) { return named(name); },
+                               [&](const std::string& tensor) { return stored_rows(tensor); }});
+}
+
+int64_t Sizes::count(const std::string& expression, int64_t least) {
+  const SortedJson found = value(expression);
+  const double number = found.is_number() ? found.get<double>() : -1;
+  if (number < static_cast<double>(least) || number > 0x1p40 || number != std::floor(number)) {
+    throw unusable(expression, found, cat("a whole number, ", least, " or more"));
+  }
+  return static_cast<int64_t>(number);
+}
+
+bool Sizes::holds(const std::string& condition) {
+  if (condition.empty()) return true;
+  const SortedJson found = value(condition);
+  if (!found.is_boolean() && !found.is_number()) throw unusable(condition, found, "true or false");
+  return found.is_boolean() ? found.get<bool>() : found != 0;
+}
+
+/// Within its own definition, a size's name means the config's key.
+SortedJson Sizes::named(const std::string& name) {
+  if (const auto found = known_.find(name); found != known_.end()) return found->second;
+  if (const auto index = indices_.find(name); index != indices_.end()) {
+    ++index_reads_;
+    return index->second;
+  }
+  if (const std::size_t dot = name.find('.'); dot != std::string::npos) {
+    const auto part = parts_.find(name.substr(0, dot));
+    if (part != parts_.end()) return part->second->named(name.substr(dot + 1));
+  }
+  const auto definition = architecture_.sizes.find(name);
+  if (definition == architecture_.sizes.end() || !being_defined_.insert(name).second)
+    return configured(name);
+  const int64_t reads_before = index_reads_;
+  SortedJson found =
+      within(printable(definition->second), [&] { return value(definition->second); });
+  being_defined_.erase(name);
+  if (index_reads_ == reads_before) known_[name] = found;
+  return found;
+}
+
+SortedJson Sizes::configured(const std::string& key) const {
+  const std::string path = dotted(section_, key);
+  const auto fallback = architecture_.defaults.find(key);
+  if (fallback != architecture_.defaults.end() && !config_.has(path))
+    return parse_json(fallback->second);
+  const SortedJson& found = config_.find(path);
+  // Meta writes -1 for "ask the tokenizer".
+  return found.is_number() && found < 0 ? SortedJson() : found;
+}
+
+/// A model without a head is saved without its base prefix.
+SortedJson Sizes::stored_rows(const std::string& tensor) const {
+  const std::string prefix = architecture_.base_prefix + '.';
+  auto rows = rows_(tensor);
+  if (!rows && tensor.starts_with(prefix)) rows = rows_(tensor.substr(prefix.size()));
+  return rows ? SortedJson(*rows) : SortedJson();
+}
+
+Error Sizes::unusable(const std::string& expression, const SortedJson& found,
+                      std::string_view need) const {
+  const auto definition = architecture_.sizes.find(expression);
+  return failure(
+      in_quotes(expression),
+      definition == architecture_.sizes.end() ? "" : cat(" (", printable(definition->second), ")"),
+      " is ", found.is_null() ? "not given" : in_quotes(found.dump()), ", and must be ", need,
+      "; correct the config");
+}
+
+}  // namespace tpload
