@@ -1,5 +1,10 @@
 add_sources(tpload_core
   bind.cpp
+  canonical.cpp
   checkpoint.cpp
   join.cpp
+  layout.cpp
+  overlay.cpp
+  quantization.cpp
+  relayout.cpp
 )

@@ -3,40 +3,40 @@
 #include <unordered_map>
 
 #include "checkpoint/join.h"
+#include "checkpoint/layout.h"
+#include "checkpoint/quantization.h"
 #include "core/errors.h"
 
 namespace tpload {
 namespace {
 
-std::vector<std::string> names_in(const Model& model, const std::string& layout) {
-  std::vector<std::string> names;
-  for (const ModelTensor& tensor : model.tensors) {
-    std::string& name = names.emplace_back(tensor.name);
-    if (layout == "hf") continue;
-    for (const LayoutSpec::Entry& entry : model.architecture.layouts.at(layout).entries) {
-      if (const auto match = entry.sources.front().match_start(tensor.name)) {
-        name = dotted(entry.name.fill(match->numbers), match->rest);
-        break;
-      }
-    }
-  }
-  return names;
-}
-
-/// Finds the model's tensors by their names in one layout.
+/// Finds a layout's tensors by their stored names.
 class RuleFinder {
  public:
-  RuleFinder(const Model& model, std::string layout)
-      : layout_(std::move(layout)),
-        base_prefix_(model.architecture.base_prefix + '.'),
-        names_(names_in(model, layout_)) {
-    for (std::size_t rule = 0; rule < names_.size(); ++rule) {
-      if (!model.tensors[rule].computed) rules_.emplace(names_[rule], static_cast<int>(rule));
+  RuleFinder(const Model& model, const std::string& layout)
+      : layout_(build_layout(model, layout)), base_prefix_(model.architecture.base_prefix + '.') {
+    if (layout != "hf") leaves_ = model.architecture.layouts.at(layout).leaves;
+    for (int rule = 0; rule < std::ssize(layout_.tensors); ++rule) {
+      if (!described(rule).computed) rules_.emplace(name(rule), rule);
     }
   }
 
-  const std::string& layout() const { return layout_; }
-  const std::string& name(int rule) const { return names_[rule]; }
+  const Layout& layout() const { return layout_; }
+  const ModelTensor& described(int rule) const { return layout_.tensors[rule].described; }
+  const std::string& name(int rule) const { return described(rule).name; }
+
+  /// Its first source among the model's tensors.
+  int model_rule(int rule) const { return layout_.tensors[rule].parts.front().source; }
+
+  /// If this is a companion of a quantised weight: that weight's rule, and the companion's leaf.
+  std::optional<std::pair<int, std::string>> find_weight_of(std::string stored) const {
+    for (const auto& [theirs, own] : leaves_) {
+      if (stored.ends_with('.' + own)) stored.replace(stored.rfind('.') + 1, own.size(), theirs);
+    }
+    const auto companion = split_companion_name(stored);
+    const int rule = companion ? find(companion->weight) : -1;
+    return rule < 0 ? std::nullopt : std::optional(std::pair(rule, companion->leaf));
+  }
 
   /// -1 if there is none.
   int find(const std::string& stored) const {
@@ -58,9 +58,9 @@ class RuleFinder {
     return found == rules_.end() ? -1 : found->second;
   }
 
-  std::string layout_;
+  Layout layout_;
   std::string base_prefix_;
-  std::vector<std::string> names_;
+  std::map<std::string, std::string> leaves_;
   std::unordered_map<std::string, int> rules_;
 };
 
@@ -79,17 +79,25 @@ std::vector<std::vector<ShardSlice>> group_by_name(Catalog& catalog) {
   return groups;
 }
 
+bool is_ignored(const Model& model, const std::string& name) {
+  return std::ranges::any_of(model.architecture.ignored,
+                             [&](const std::string& part) { return has_components(name, part); });
+}
+
 /// The layout that explains the most names; Hugging Face's if none explains more.
 RuleFinder detect_layout(const Model& model, const Catalog& catalog) {
-  if (model.architecture.layouts.contains(catalog.layout)) return {model, catalog.layout};
+  if (!catalog.layout.empty())
+    return within(printable(catalog.folder), [&] { return RuleFinder(model, catalog.layout); });
   const std::vector<StoredTensor>& stored = catalog.shards.front();
   const auto score = [&](const RuleFinder& finder) {
-    return std::ranges::count_if(stored,
-                                 [&](const auto& tensor) { return finder.find(tensor.name) >= 0; });
+    return std::ranges::count_if(stored, [&](const StoredTensor& tensor) {
+      return finder.find(tensor.name) >= 0 || finder.find_weight_of(tensor.name) ||
+             is_ignored(model, tensor.name);
+    });
   };
   RuleFinder best(model, "hf");
   int64_t best_score = score(best);
-  for (const auto& [layout, renamings] : model.architecture.layouts) {
+  for (const auto& [layout, spec] : model.architecture.layouts) {
     if (best_score == std::ssize(stored)) break;
     RuleFinder finder(model, layout);
     if (const int64_t matched = score(finder); matched > best_score) {
@@ -100,23 +108,47 @@ RuleFinder detect_layout(const Model& model, const Catalog& catalog) {
   return best;
 }
 
+std::vector<StoredCompanion> find_companions(const RuleFinder& finder,
+                                             const std::vector<std::vector<ShardSlice>>& groups) {
+  std::vector<StoredCompanion> companions;
+  for (const std::vector<ShardSlice>& slices : groups) {
+    const StoredTensor& stored = *slices.front().tensor;
+    const auto found =
+        finder.find(stored.name) < 0 ? finder.find_weight_of(stored.name) : std::nullopt;
+    if (!found) continue;
+    const LayoutTensor& weight = finder.layout().tensors[found->first];
+    Dims shape;
+    for (int axis = weight.stacked ? 1 : 0; axis < stored.shape.size(); ++axis)
+      shape.push_back(stored.shape[axis]);
+    for (const LayoutTensor::Part& part : weight.parts)
+      companions.push_back({part.source, found->second, shape});
+  }
+  return companions;
+}
+
 class Binder {
  public:
-  Binder(Catalog& catalog, Checkpoint& checkpoint) : catalog_(catalog), checkpoint_(checkpoint) {
+  Binder(Catalog& catalog, Checkpoint& checkpoint)
+      : catalog_(catalog), checkpoint_(checkpoint), groups_(group_by_name(catalog)) {
     if (!checkpoint.model) return;
-    model_ = &*checkpoint.model;
-    finder_ = detect_layout(*model_, catalog);
-    checkpoint.layout = finder_->layout();
-    ruled_.resize(model_->tensors.size());
+    Model& model = *checkpoint.model;
+    model_ = &model;
+    finder_ = detect_layout(model, catalog);
+    checkpoint.layout = finder_->layout().name;
+    if (const auto companions = find_companions(*finder_, groups_); !companions.empty()) {
+      add_companions(model, checkpoint.config, companions);
+      finder_ = RuleFinder(model, checkpoint.layout);
+    }
+    ruled_.resize(finder_->layout().tensors.size());
   }
 
   void bind() {
     checkpoint_.skipped = std::move(catalog_.skipped);
-    for (const std::vector<ShardSlice>& slices : group_by_name(catalog_)) add(slices);
+    for (const std::vector<ShardSlice>& slices : groups_) add(slices);
     for (int rule = 0; rule < std::ssize(ruled_); ++rule) tie(rule);
     checkpoint_.tensors.reserve(ruled_.size() + unruled_.size());
     for (int rule = 0; rule < std::ssize(ruled_); ++rule) {
-      const ModelTensor& described = model_->tensors[rule];
+      const ModelTensor& described = finder_->described(rule);
       if (ruled_[rule]) {
         checkpoint_.tensors.push_back(std::move(*ruled_[rule]));
       } else if (described.expected && !described.computed && described.tied_to < 0) {
@@ -124,6 +156,7 @@ class Binder {
       }
     }
     std::ranges::move(unruled_, std::back_inserter(checkpoint_.tensors));
+    mark_quantized_parts(checkpoint_.tensors);
   }
 
  private:
@@ -136,16 +169,13 @@ class Binder {
                     " are both ", in_quotes(finder_->name(rule)),
                     "; remove one from the checkpoint");
     }
-    ruled_[rule] = join_shards(slices, model_->tensors[rule], catalog_);
-    ruled_[rule]->rule = rule;
+    ruled_[rule] = join_shards(slices, finder_->described(rule), catalog_);
+    ruled_[rule]->rule = finder_->model_rule(rule);
   }
 
   void add_unruled(const std::vector<ShardSlice>& slices) {
     StoredTensor& stored = *slices.front().tensor;
-    const auto names_it = [&](const std::string& part) {
-      return has_components(stored.name, part);
-    };
-    if (model_ != nullptr && std::ranges::any_of(model_->architecture.ignored, names_it)) {
+    if (model_ != nullptr && is_ignored(*model_, stored.name)) {
       checkpoint_.skipped.push_back(stored.name);
       return;
     }
@@ -161,26 +191,27 @@ class Binder {
 
   /// A tie holds where its tensor is stored once, under whichever of its names.
   void tie(int rule) {
-    const int first = model_->tensors[rule].tied_to;
+    const int first = finder_->described(rule).tied_to;
     if (first < 0) return;
     std::optional<LogicalTensor>& member = ruled_[rule];
     std::optional<LogicalTensor>& owner = ruled_[first];
     if (member && !owner) {
       owner = member;
       owner->name = sibling_name(*member, first);
-      owner->rule = first;
+      owner->rule = finder_->model_rule(first);
     }
     const auto same = [](const Piece& a, const Piece& b) {
       return a.file == b.file && a.view == b.view;
     };
     if (!owner || (member && !std::ranges::equal(member->pieces, owner->pieces, same))) return;
-    owner->ties.push_back({member ? member->name : sibling_name(*owner, rule), rule});
+    owner->ties.push_back(
+        {member ? member->name : sibling_name(*owner, rule), finder_->model_rule(rule)});
     member.reset();
   }
 
   /// The name of an unstored tensor, under the same wrappers as a stored one.
   std::string sibling_name(const LogicalTensor& stored, int rule) const {
-    const std::string& plain = finder_->name(stored.rule);
+    const std::string& plain = finder_->name(finder_->layout().owner[stored.rule]);
     const std::size_t wrappers =
         stored.name.ends_with(plain) ? stored.name.size() - plain.size() : 0;
     return stored.name.substr(0, wrappers) + finder_->name(rule);
@@ -188,6 +219,7 @@ class Binder {
 
   Catalog& catalog_;
   Checkpoint& checkpoint_;
+  std::vector<std::vector<ShardSlice>> groups_;
   const Model* model_ = nullptr;
   std::optional<RuleFinder> finder_;
   std::vector<std::optional<LogicalTensor>> ruled_;

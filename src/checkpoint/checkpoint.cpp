@@ -1,6 +1,8 @@
 #include "checkpoint/checkpoint.h"
 
 #include "checkpoint/bind.h"
+#include "checkpoint/overlay.h"
+#include "checkpoint/relayout.h"
 #include "core/errors.h"
 #include "formats/open_catalog.h"
 
@@ -50,14 +52,40 @@ void find_model_dtype(const Catalog& catalog, Checkpoint& checkpoint) {
     checkpoint.dtypes_settled = true;
   } else if (const auto declared = checkpoint.config.dtype()) {
     checkpoint.dtype = declared->dtype;
-    checkpoint.dtype_source = cat(declared->key, " in ", printable(name_of(catalog.config_path)));
+    checkpoint.dtype_source =
+        cat(declared->key, " in ", printable(name_of(checkpoint.config.path())));
   } else if (const StoredTensor* tensor = first_floating(catalog)) {
     checkpoint.dtype = tensor->dtype;
     checkpoint.dtype_source = "as " + in_quotes(tensor->name);
   }
 }
 
+ModelConfig read_config(Storage& storage, const Catalog& catalog) {
+  if (!catalog.config_path.empty())
+    return {catalog.config_path, storage.read_text(catalog.config_path)};
+  if (catalog.embedded_config.empty()) return {};
+  return {path_join(catalog.folder, "config.json"), catalog.embedded_config};
+}
+
+Checkpoint understand(Catalog catalog, ModelConfig config, std::optional<Model> model) {
+  Checkpoint checkpoint{catalog.format,     catalog.folder,    catalog.files,   catalog.saved_tp,
+                        catalog.other_sets, std::move(config), std::move(model)};
+  find_model_dtype(catalog, checkpoint);
+  checkpoint.recorded_digests = catalog.digests;
+  bind_tensors(std::move(catalog), checkpoint);
+  return checkpoint;
+}
+
 }  // namespace
+
+LogicalTensor described_tensor(const ModelTensor& described, std::string name, DType dtype) {
+  return {.name = std::move(name),
+          .dtype = dtype,
+          .shape = described.shape,
+          .split = described.split,
+          .expert = described.expert,
+          .stacks_experts = described.stacks_experts};
+}
 
 int64_t Checkpoint::bytes() const {
   int64_t total = 0;
@@ -67,19 +95,30 @@ int64_t Checkpoint::bytes() const {
 
 Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options) {
   Catalog catalog = open_catalog(storage, path);
-  Checkpoint checkpoint{catalog.format, catalog.folder, catalog.files, catalog.saved_tp,
-                        catalog.other_sets};
-  if (!catalog.config_path.empty()) {
-    checkpoint.config = ModelConfig(catalog.config_path, storage.read_text(catalog.config_path));
+  if (catalog.is_diff) {
+    throw refusal(printable(path),
+                  ": holds differences, not weights; load their base with --overlay ",
+                  printable(path));
   }
-  if (auto architecture = choose_architecture(storage, checkpoint.config, options.model)) {
-    checkpoint.model =
-        build_model(std::move(*architecture), checkpoint.config,
-                    [&](const std::string& name) { return stored_rows(catalog, name); });
+  const ModelConfig config = read_config(storage, catalog);
+  std::optional<Model> model;
+  if (auto architecture = choose_architecture(storage, config, options.model)) {
+    model = build_model(std::move(*architecture), config,
+                        [&](const std::string& name) { return stored_rows(catalog, name); });
   }
-  find_model_dtype(catalog, checkpoint);
-  checkpoint.recorded_digests = catalog.digests;
-  bind_tensors(std::move(catalog), checkpoint);
+  const std::optional<Model> overlays_model = options.overlays.empty() ? std::nullopt : model;
+  Checkpoint checkpoint = understand(std::move(catalog), config, std::move(model));
+  relayout(checkpoint, options.layout);
+  for (const std::string& overlay_path : options.overlays) {
+    within("--overlay " + printable(overlay_path), [&] {
+      Catalog top_catalog = open_catalog(storage, overlay_path);
+      const bool is_diff = top_catalog.is_diff;
+      Checkpoint top = understand(std::move(top_catalog), config, overlays_model);
+      if (top.model && (top.layout != checkpoint.layout || options.layout != "native"))
+        relayout(top, checkpoint.layout);
+      apply_overlay(checkpoint, std::move(top), is_diff);
+    });
+  }
   return checkpoint;
 }
 

@@ -27,8 +27,17 @@ struct LogicalTensor {
   };
   std::vector<Tie> ties;  ///< The other tensors that share this one's memory.
 
+  std::optional<ModelTensor::Expert> expert;
+  bool stacks_experts = false;
+
+  /// A scale or the like, which is never cast.
+  bool is_quantized_part = false;
+
   int64_t bytes() const { return shape.product() * width(dtype); }
 };
+
+/// A tensor with the shape and the rules of `described`, and no pieces yet.
+LogicalTensor described_tensor(const ModelTensor& described, std::string name, DType dtype);
 
 /// A catalog, understood through its architecture.
 struct Checkpoint {

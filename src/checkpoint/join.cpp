@@ -12,9 +12,7 @@ class Joiner {
         rule_(rule),
         catalog_(catalog),
         shards_(static_cast<int>(catalog.shards.size())),
-        result_{slice(0).name, slice(0).dtype, rule.shape} {
-    result_.split = rule.split;
-  }
+        result_(described_tensor(rule, slice(0).name, slice(0).dtype)) {}
 
   LogicalTensor joined() {
     for (const ShardSlice& other : slices_) {
@@ -24,7 +22,10 @@ class Joiner {
       }
       if (other.tensor->shape.size() != rule_.shape.size()) throw mismatch();
     }
-    if (!rule_.split || (slices_.size() == 1 && slice(0).shape == rule_.shape)) {
+    if (rule_.stacks_experts && std::ssize(slices_) == shards_ &&
+        slice(0).shape[0] != rule_.shape[0]) {
+      join_end_to_end(0, nullptr);
+    } else if (!rule_.split || (slices_.size() == 1 && slice(0).shape == rule_.shape)) {
       join_replicas();
     } else if (std::ssize(slices_) != shards_) {
       throw lacking_shard();
@@ -33,7 +34,12 @@ class Joiner {
                (first.kind == Split::Kind::kv_heads && shards_ > first.count)) {
       join_by_rule();
     } else {
-      join_end_to_end();
+      // Llama 1 and 2 cut their embeddings by columns, and no file says so.
+      const bool vocabulary = first.kind == Split::Kind::vocabulary;
+      const int rows = rule_.split->axis;
+      const bool by_columns = vocabulary && rule_.shape.size() == 2 &&
+                              slice(0).shape[1 - rows] != rule_.shape[1 - rows];
+      join_end_to_end(by_columns ? 1 - rows : rows, vocabulary && !by_columns ? &first : nullptr);
     }
     return std::move(result_);
   }
@@ -50,13 +56,7 @@ class Joiner {
   }
 
   /// Slices may have any sizes, since writers deal spare rows in different ways.
-  void join_end_to_end() {
-    const bool vocabulary = rule_.split->sections.front().kind == Split::Kind::vocabulary;
-    const int rows = rule_.split->axis;
-    // Llama 1 and 2 cut their embeddings by columns, and no file says so.
-    const bool by_columns =
-        vocabulary && rule_.shape.size() == 2 && slice(0).shape[1 - rows] != rule_.shape[1 - rows];
-    const int axis = by_columns ? 1 - rows : rows;
+  void join_end_to_end(int axis, const Split* vocabulary) {
     int64_t end = 0;
     for (int i = 0; i < shards_; ++i) {
       const int64_t extent = slice(i).shape[axis];
@@ -65,7 +65,9 @@ class Joiner {
            result_.pieces);
       end += extent;
     }
-    const bool padded = vocabulary && !by_columns && end == round_up(rule_.shape[axis], shards_);
+    const bool padded =
+        vocabulary != nullptr && (end == vocabulary->part(shards_, shards_ - 1).end ||
+                                  (catalog_.pads_vocabulary && end > rule_.shape[axis]));
     if (end != rule_.shape[axis] && !padded) throw mismatch();
   }
 
@@ -93,10 +95,11 @@ class Joiner {
   /// Puts the `range` of a slice at `start` in the whole tensor.
   void take(int index, int axis, Range range, int64_t start, std::vector<Piece>& pieces) const {
     const Box wanted = Box::whole(slice(index).shape).with(axis, range);
-    for (const auto& [file, view] : slice(index).pieces) {
+    for (const Piece& piece : slice(index).pieces) {
+      const View& view = piece.view;
       if (const auto part = intersect(view.box, wanted)) {
         const Dims origin = part->origin.with(axis, part->origin[axis] - range.begin + start);
-        pieces.push_back({file, view.narrowed(*part).moved_to(origin)});
+        pieces.push_back({piece.file, view.narrowed(*part).moved_to(origin)});
       }
     }
   }

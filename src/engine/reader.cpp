@@ -27,19 +27,23 @@ Reader::Reader(SourceFiles& files, const ReadObserver& observer, std::span<const
       bounce_bytes_(round_down(bounce_bytes, kAlignment)),
       bounce_(map_host_memory(bounce_bytes_)) {}
 
-int64_t Reader::window_bytes(Access access) const {
-  const int64_t room = bounce_bytes_ - 2 * kAlignment;
+int64_t Reader::window_bytes(Access access, bool composing) const {
+  const int64_t room = round_down(bounce_bytes_ / (composing ? 2 : 1), kAlignment) - 2 * kAlignment;
   return access == Access::cached ? std::min(room, kCachedWindow) : room;
 }
 
 std::vector<std::span<const Read>> Reader::group(std::span<const Read> reads) const {
   std::vector<std::span<const Read>> runs;
   for (auto first = reads.begin(); first != reads.end();) {
-    const Access access = files_.access(first->file);
-    const int64_t longest = access == Access::cached ? 2 * kMiB : window_bytes(access);
+    const Access access = files_.access(first->piece->file);
+    const int64_t longest = access == Access::cached ? 2 * kMiB : window_bytes(access, false);
+    const auto may_follow = [&](const Piece& piece) {
+      return piece.file == first->piece->file && !piece.is_composed() &&
+             !first->piece->is_composed();
+    };
     Range covered = first->view.byte_range();
     auto last = first + 1;
-    for (; last != reads.end() && last->file == first->file; ++last) {
+    for (; last != reads.end() && may_follow(*last->piece); ++last) {
       const Range wider = hull(covered, last->view.byte_range());
       const int64_t gap = wider.size() - covered.size() - last->view.span();
       if (wider.size() > longest || (access != Access::cached && gap > cheap_gap(access))) break;
@@ -52,14 +56,10 @@ std::vector<std::span<const Read>> Reader::group(std::span<const Read> reads) co
 }
 
 int64_t Reader::run(std::span<const Read> reads, std::byte* outbox) {
-  const int index = reads.front().file;
-  const auto path = [&] { return printable(files_.path(index)); };
+  const auto path = [&] { return printable(files_.path(file_index_)); };
   return within(path, [&] {
-    const std::shared_ptr<const File> file = files_.open(index);
-    file_index_ = index;
-    file_ = file.get();
-    access_ = files_.access(index);
-    fetched_ = {};
+    file_index_ = -1;
+    use_file(reads.front().piece->file);
     if (access_ != Access::cached && reads.size() > 1) {
       Range covered = reads.front().view.byte_range();
       for (const Read& read : reads) covered = hull(covered, read.view.byte_range());
@@ -68,10 +68,18 @@ int64_t Reader::run(std::span<const Read> reads, std::byte* outbox) {
     int64_t bytes = 0;
     for (const Read& read : reads) {
       carry_out(read, outbox);
-      bytes += read.view.bytes();
+      bytes += read.view.box.elements() * read.piece->stored_width();
     }
     return bytes;
   });
+}
+
+void Reader::use_file(int file) {
+  if (file == file_index_) return;
+  file_index_ = file;
+  file_ = files_.open(file);
+  access_ = files_.access(file);
+  fetched_ = {};
 }
 
 void Reader::carry_out(const Read& read, std::byte* outbox) {
@@ -85,58 +93,84 @@ void Reader::carry_out(const Read& read, std::byte* outbox) {
       destinations_.push_back({own.base, own.view.moved_to(box.origin)});
     }
   }
-
-  // An observer gets small windows, which are still in the cache.
-  if (observer_ || !read_in_place(read.view, target)) {
-    const int64_t run = read.view.run();
-    const int64_t gaps = read.view.span() - read.view.bytes();
-    const bool skips_gaps =
-        gaps > 0 && gaps / (read.view.bytes() / run) >= cheap_gap(access_) * 7 / 8;
-    const int64_t window = window_bytes(access_);
-    for_each_window(read.view, skips_gaps ? std::min(run, window) : window, [&](const View& part) {
-      if (!read_in_place(part, target)) read_through_bounce(part, target);
-    });
+  if (read.piece->is_composed()) {
+    compose(read, {destinations_, &target});
+  } else {
+    transfer(read.view, {destinations_, &target});
   }
 
   // A GPU casts later, where looking would take another kernel; here the values are still in cache.
   if (targets_on_host_ || !target.must_stay_finite) return;
   for (const Memory& staged : destinations_) {
-    if (!stays_finite(staged, target.memory.view.dtype)) {
+    if (!stays_finite(staged, target.memory.view.dtype))
       throw overflow_error(*target.name, target.memory.view.dtype);
-    }
   }
 }
 
+void Reader::compose(const Read& read, const Outlet& outlet) {
+  const int64_t quarter = bounce_bytes_ / 4;
+  const std::vector<Piece>& terms = read.piece->terms;
+  for_each_window(View::dense(read.view.box, read.view.dtype), quarter, [&](const View& window) {
+    const Memory result{bounce_.get() + 2 * quarter, View::dense(window.box, window.dtype)};
+    const Memory term{result.base + quarter, result.view};
+    gather(terms.empty() ? *read.piece : terms.front(), result);
+    for (std::size_t i = 1; i < terms.size(); ++i) {
+      gather(terms[i], term);
+      auto* sums = reinterpret_cast<float*>(result.data());
+      std::transform(sums, sums + window.box.elements(),
+                     reinterpret_cast<const float*>(term.data()), sums, std::plus());
+    }
+    deliver(result, outlet);
+  });
+}
+
+void Reader::gather(const Piece& piece, const Memory& memory) {
+  use_file(piece.file);
+  for_each_unshuffled(piece.view, piece.shuffle, memory, [&](const View& from, const Memory& to) {
+    transfer(from, {{&to, 1}});
+  });
+}
+
+void Reader::transfer(const View& stored, const Outlet& outlet) {
+  // An observer gets small windows, which are still in the cache.
+  if (!observer_ && read_in_place(stored, outlet)) return;
+  const int64_t run = stored.run();
+  const int64_t gaps = stored.span() - stored.bytes();
+  const bool skips_gaps = gaps > 0 && gaps / (stored.bytes() / run) >= cheap_gap(access_) * 7 / 8;
+  const int64_t longest = window_bytes(access_, outlet.target == nullptr);
+  for_each_window(stored, skips_gaps ? std::min(run, longest) : longest, [&](const View& window) {
+    if (read_in_place(window, outlet)) return;
+    if (hull(fetched_, window.byte_range()) != fetched_) fetch(window.byte_range());
+    Memory source{bounce_.get(), window};
+    source.view.offset -= fetched_.begin;
+    deliver(source, outlet);
+  });
+}
+
 /// From the file straight to the only destination, if no cast or rearranging is needed.
-bool Reader::read_in_place(const View& window, const Target& target) {
-  if (destinations_.size() != 1 || access_ == Access::direct || fetched_.end > window.offset)
+bool Reader::read_in_place(const View& window, const Outlet& outlet) {
+  if (outlet.destinations.size() != 1 || access_ == Access::direct || fetched_.end > window.offset)
     return false;
-  const Memory& only = destinations_.front();
-  if (only.view.dtype != window.dtype || !window.is_dense() ||
-      !only.view.box.contains(window.box)) {
+  const Memory& only = outlet.destinations.front();
+  if (only.view.dtype != window.dtype || !window.is_dense() || !only.view.box.contains(window.box))
     return false;
-  }
   const Memory part = only.narrowed(window.box);
   if (!part.view.is_dense()) return false;
   file_->read({window.offset, window.offset + window.bytes()}, part.data());
   files_.count_read(window.bytes());
-  if (observer_) observer_(target, file_index_, part);
+  if (observer_ && outlet.target != nullptr) observer_(*outlet.target, file_index_, part);
   return true;
 }
 
-void Reader::read_through_bounce(const View& window, const Target& target) {
-  const Range needed = window.byte_range();
-  if (hull(fetched_, needed) != fetched_) fetch(needed);
-  Memory source{bounce_.get(), window};
-  source.view.offset -= fetched_.begin;
-  if (observer_) observer_(target, file_index_, source);
-  for (const Memory& destination : destinations_) {
-    const auto common = intersect(destination.view.box, window.box);
+void Reader::deliver(const Memory& source, const Outlet& outlet) const {
+  const Target* target = outlet.target;
+  if (observer_ && target != nullptr) observer_(*target, file_index_, source);
+  for (const Memory& destination : outlet.destinations) {
+    const auto common = intersect(destination.view.box, source.view.box);
     if (!common) continue;
-    if (!copy_elements(source.narrowed(*common), destination.narrowed(*common)) &&
-        target.must_stay_finite) {
-      throw overflow_error(*target.name, destination.view.dtype);
-    }
+    const bool finite = copy_elements(source.narrowed(*common), destination.narrowed(*common));
+    if (!finite && target != nullptr && target->must_stay_finite)
+      throw overflow_error(*target->name, destination.view.dtype);
   }
 }
 

@@ -25,10 +25,20 @@ class Reader {
   int64_t run(std::span<const Read> reads, std::byte* outbox);
 
  private:
-  int64_t window_bytes(Access access) const;
+  /// Where stored elements go. Without a target they are only on their way to a composed piece.
+  struct Outlet {
+    std::span<const Memory> destinations;
+    const Target* target = nullptr;
+  };
+
+  int64_t window_bytes(Access access, bool composing) const;
   void carry_out(const Read& read, std::byte* outbox);
-  bool read_in_place(const View& window, const Target& target);
-  void read_through_bounce(const View& window, const Target& target);
+  void compose(const Read& read, const Outlet& outlet);
+  void gather(const Piece& piece, const Memory& memory);
+  void use_file(int file);
+  void transfer(const View& stored, const Outlet& outlet);
+  bool read_in_place(const View& window, const Outlet& outlet);
+  void deliver(const Memory& source, const Outlet& outlet) const;
   void fetch(Range range);
 
   SourceFiles& files_;
@@ -36,11 +46,11 @@ class Reader {
   std::span<const Target> targets_;
   bool targets_on_host_;
   int64_t bounce_bytes_;
-  Buffer bounce_;
+  Buffer bounce_;  ///< While composing, its second half holds the result and one term.
 
   // The run at hand.
-  int file_index_ = 0;
-  const File* file_ = nullptr;
+  int file_index_ = -1;
+  std::shared_ptr<const File> file_;
   Access access_ = Access::cached;
   Range fetched_;  ///< The bytes of the file that are in the bounce buffer.
   std::vector<Memory> destinations_;

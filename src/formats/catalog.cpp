@@ -22,6 +22,12 @@ int most_divided_axis(const std::vector<Box>& boxes) {
 
 }  // namespace
 
+int64_t Piece::stored_width() const {
+  int64_t bytes = terms.empty() ? width(view.dtype) : 0;
+  for (const Piece& term : terms) bytes += width(term.view.dtype);
+  return bytes;
+}
+
 void check_tiling(const Dims& shape, std::vector<Box> boxes) {
   int64_t covered = 0;
   for (const Box& box : boxes) {

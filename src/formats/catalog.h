@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "core/view.h"
+#include "core/row_shuffle.h"
 
 namespace tpload {
 
@@ -19,8 +19,19 @@ struct SourceFile {
 struct Piece {
   int file = 0;  ///< An index into the catalog's files.
   View view;
+  RowShuffle shuffle;
 
-  auto fields() { return std::tie(file, view); }
+  /// If there are any, the piece is their sum. Each covers its box, and `view` only gives that box
+  /// and the dtype, fp32.
+  std::vector<Piece> terms;
+
+  /// Whether it must be put together on reading, rather than just copied.
+  bool is_composed() const { return shuffle || !terms.empty(); }
+
+  /// The bytes to read for each element.
+  int64_t stored_width() const;
+
+  auto fields() { return std::tie(file, view, shuffle, terms); }
 };
 
 /// Its pieces cover its shape exactly once, and lie inside their files.

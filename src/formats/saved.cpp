@@ -19,7 +19,8 @@ Piece saved_piece(const Manifest::Tensor& tensor, const Manifest::SavedBox& save
   if (files == contents.end() || !files->second.contains(tensor.name)) {
     throw failure("is not in the files of rank ", rank, "; save the folder again");
   }
-  const auto& [file, view] = files->second.at(tensor.name);
+  const int file = files->second.at(tensor.name).file;
+  const View& view = files->second.at(tensor.name).view;
   const Box held{saved.holders.front().at, saved.box.shape};
   if (view.dtype != tensor.dtype || !view.box.contains(held)) {
     throw failure(printable(catalog.files[file].path), " holds it as ", view.dtype, ' ',

@@ -88,9 +88,9 @@ void Mover::connect(const Device& device) {
 
 void Mover::require_readable(const Plan& plan) const {
   const auto check = [&](const Read& read) {
-    const std::vector<int>& readers = traits_[read.file].readers;
+    const std::vector<int>& readers = traits_[read.piece->file].readers;
     if (readers.empty() || std::ranges::binary_search(readers, job_.rank())) return;
-    throw failure(printable(files_->path(read.file)), ": is missing on this host, and only ",
+    throw failure(printable(files_->path(read.piece->file)), ": is missing on this host, and only ",
                   job_.describe(readers.front()),
                   " and its like can read it; copy it here, or drop --exchange never");
   };

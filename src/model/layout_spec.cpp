@@ -85,8 +85,10 @@ void read_layouts(const LayoutField& field, LayoutSpecs& layouts) {
         layout.vocabulary_multiple = value.count();
         if (layout.vocabulary_multiple < 1 || layout.vocabulary_multiple > kMiB)
           value.reject("is out of range");
+      } else if (key == "@leaves") {
+        for (const auto& [own, theirs] : value.members()) layout.leaves[theirs.text()] = own;
       } else if (key.starts_with('@')) {
-        value.reject("unknown key" + suggest(key, {"@extends", "@vocabulary_multiple"}));
+        value.reject("unknown key" + suggest(key, {"@extends", "@leaves", "@vocabulary_multiple"}));
       } else {
         std::erase_if(layout.entries, [&](const auto& entry) {
           return join(entry.name.components(), ".") == member.first;

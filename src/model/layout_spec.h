@@ -28,6 +28,7 @@ struct LayoutSpec {
 
   std::vector<Entry> entries;  ///< Where two have the same source, the later one counts.
   int64_t vocabulary_multiple = 1;
+  std::map<std::string, std::string> leaves;  ///< Its own last components, by Hugging Face's.
 
   /// The same for a model that is part of another, with its modules under `prefix`.
   LayoutSpec under(const std::string& prefix) const;

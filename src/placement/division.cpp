@@ -8,27 +8,67 @@
 namespace tpload {
 namespace {
 
-/// The first tensor of each rule: it stands for all the others.
-std::vector<const LogicalTensor*> one_of_each_split(const Checkpoint& checkpoint) {
-  std::vector<const LogicalTensor*> examples;
-  std::unordered_set<const SplitRule*> seen;
-  for (const LogicalTensor& tensor : checkpoint.tensors) {
-    if (tensor.split && seen.insert(tensor.split.get()).second) examples.push_back(&tensor);
+/// Which rule divides each tensor. Under --expert-parallel, experts are dealt whole instead.
+class Rules {
+ public:
+  Rules(const Checkpoint& checkpoint, bool expert_parallel) : expert_parallel_(expert_parallel) {
+    std::unordered_set<const SplitRule*> seen;
+    for (const LogicalTensor& tensor : checkpoint.tensors) {
+      if (const int64_t count = experts(tensor); count > 0) {
+        over_experts_.try_emplace(count, SplitRule{0, {{"experts", Split::Kind::rows, count}}});
+      }
+      if (const SplitRule* rule = of(tensor); rule != nullptr && seen.insert(rule).second)
+        examples_.push_back(&tensor);
+    }
+    if (expert_parallel && over_experts_.empty())
+      throw refusal("--expert-parallel: this model has no experts; leave it out");
   }
-  return examples;
-}
 
-std::optional<std::string> first_obstacle(const std::vector<const LogicalTensor*>& examples, int tp,
-                                          bool uneven) {
-  for (const LogicalTensor* tensor : examples) {
-    for (const Split& section : tensor->split->sections) {
-      if (const auto obstacle = section.obstacle(tp, uneven)) {
-        return cat("tensor ", in_quotes(tensor->name), ": ", *obstacle);
+  const SplitRule* of(const LogicalTensor& tensor) const {
+    const int64_t count = experts(tensor);
+    return count > 0 ? &over_experts_.at(count) : tensor.split.get();
+  }
+
+  /// For a tensor of one expert that is dealt whole: the rank that gets it.
+  std::optional<int> sole_holder(const LogicalTensor& tensor, int tp) const {
+    if (!expert_parallel_ || !tensor.expert) return std::nullopt;
+    int index = 0;
+    while (dealt(tensor.expert->count, tp, index).end <= tensor.expert->index) ++index;
+    return index;
+  }
+
+  std::optional<std::string> first_obstacle(int tp, bool uneven) const {
+    for (const LogicalTensor* tensor : examples_) {
+      for (const Split& section : of(*tensor)->sections) {
+        const auto obstacle = section.obstacle(tp, uneven);
+        if (!obstacle) continue;
+        const int64_t count = experts(*tensor);
+        return cat("tensor ", in_quotes(tensor->name), ": ",
+                   count > 0 ? cat(count, " experts do not divide by ", tp) : *obstacle);
       }
     }
+    return std::nullopt;
   }
-  return std::nullopt;
-}
+
+  std::vector<int> workable(bool uneven, int limit) const {
+    std::vector<int> sizes;
+    for (int tp = 1; tp <= limit; ++tp) {
+      if (!first_obstacle(tp, uneven)) sizes.push_back(tp);
+    }
+    return sizes;
+  }
+
+ private:
+  int64_t experts(const LogicalTensor& tensor) const {
+    if (!expert_parallel_) return 0;
+    return tensor.expert ? tensor.expert->count : tensor.stacks_experts ? tensor.shape[0] : 0;
+  }
+
+  bool expert_parallel_;
+  std::map<int64_t, SplitRule> over_experts_;
+  std::vector<const LogicalTensor*>
+      examples_;  ///< The first tensor of each rule stands for the rest.
+};
 
 std::vector<std::string> names_without_rule(const Checkpoint& checkpoint) {
   std::vector<std::string> names;
@@ -38,7 +78,7 @@ std::vector<std::string> names_without_rule(const Checkpoint& checkpoint) {
   return names;
 }
 
-void require_divisible(const Checkpoint& checkpoint, int tp, const Options& options) {
+void require_divisible(const Checkpoint& checkpoint, const Rules& rules, int tp, bool uneven) {
   if (tp == 1) return;
   if (const auto names = names_without_rule(checkpoint); !names.empty()) {
     throw refusal("at tp ", tp, ", no rule says how to split ", join(names, ", ", 3), ": ",
@@ -46,39 +86,47 @@ void require_divisible(const Checkpoint& checkpoint, int tp, const Options& opti
                                    : no_architecture_advice(checkpoint),
                   ", or load at tp 1");
   }
-  const auto obstacle = first_obstacle(one_of_each_split(checkpoint), tp, options.uneven);
+  const auto obstacle = rules.first_obstacle(tp, uneven);
   if (!obstacle) return;
   const int limit = std::max(64, 2 * tp);
-  const std::vector<int> even = workable_tp_sizes(checkpoint, {}, limit);
+  const std::vector<int> even = rules.workable(false, limit);
   std::vector<int> only_uneven;
-  std::ranges::set_difference(workable_tp_sizes(checkpoint, {.uneven = true}, limit), even,
-                              std::back_inserter(only_uneven));
+  std::ranges::set_difference(rules.workable(true, limit), even, std::back_inserter(only_uneven));
   throw refusal("tp ", tp, " cannot split ", *obstacle, ". Sizes that work: ", join(even, ", ", 16),
                 only_uneven.empty() ? "" : "; with --uneven also " + join(only_uneven, ", ", 16));
+}
+
+Slicing whole_on_one_rank(const Dims& shape, int tp, int holder) {
+  Slicing slicing = slice_tensor(shape, nullptr, tp);
+  slicing.sole_holder = holder;
+  for (Share& share : slicing.shares) share.holders = {share.holders[holder]};
+  return slicing;
 }
 
 }  // namespace
 
 std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, const Options& options,
                                    int limit) {
-  std::vector<int> sizes{1};
-  if (!names_without_rule(checkpoint).empty()) return sizes;
-  const auto examples = one_of_each_split(checkpoint);
-  for (int tp = 2; tp <= limit; ++tp) {
-    if (!first_obstacle(examples, tp, options.uneven)) sizes.push_back(tp);
-  }
-  return sizes;
+  if (!names_without_rule(checkpoint).empty()) return {1};
+  return Rules(checkpoint, options.expert_parallel).workable(options.uneven, limit);
 }
 
 std::vector<std::shared_ptr<const Slicing>> divide_tensors(const Checkpoint& checkpoint, int tp,
                                                            const Options& options) {
-  require_divisible(checkpoint, tp, options);
+  const Rules rules(checkpoint, options.expert_parallel);
+  require_divisible(checkpoint, rules, tp, options.uneven);
   std::vector<std::shared_ptr<const Slicing>> all;
-  std::map<std::pair<const SplitRule*, Dims>, std::shared_ptr<const Slicing>> known;
+  all.reserve(checkpoint.tensors.size());
+  std::map<std::tuple<const SplitRule*, Dims, std::optional<int>>, std::shared_ptr<const Slicing>>
+      known;
   for (const LogicalTensor& tensor : checkpoint.tensors) {
-    auto& slicing = known[{tensor.split.get(), tensor.shape}];
-    if (!slicing)
-      slicing = std::make_shared<Slicing>(slice_tensor(tensor.shape, tensor.split.get(), tp));
+    const std::optional<int> holder = rules.sole_holder(tensor, tp);
+    auto& slicing = known[{rules.of(tensor), tensor.shape, holder}];
+    if (!slicing) {
+      slicing =
+          std::make_shared<Slicing>(holder ? whole_on_one_rank(tensor.shape, tp, *holder)
+                                           : slice_tensor(tensor.shape, rules.of(tensor), tp));
+    }
     all.push_back(slicing);
   }
   return all;

@@ -20,7 +20,7 @@ std::span<const Share> Slicing::near(const Box& box) const {
 Slicing slice_tensor(const Dims& shape, const SplitRule* rule, int tp) {
   const Box whole = Box::whole(shape);
   Slicing slicing{.shapes = std::vector(tp, shape), .padding = std::vector<std::optional<Box>>(tp)};
-  if (rule == nullptr || tp == 1) {
+  if (rule == nullptr || (tp == 1 && rule->sections.front().pad_to == 1)) {
     if (whole.elements() == 0) return slicing;
     Share& share = slicing.shares.emplace_back(Share{whole});
     for (int index = 0; index < tp; ++index) share.holders.push_back({index, whole.origin});

@@ -42,25 +42,25 @@ class Dealer {
       return view.run() >= std::min(shortest_run, view.bytes());
     };
     if (!std::ranges::all_of(cells_, worth_reading_alone)) {
-      return cut(slot, piece.file, piece.view, request_.budget.chunk);
+      return cut(slot, piece, piece.view, request_.budget.chunk);
     }
     for (const Region& cell : cells_) {
-      cut(slot, piece.file, piece.view.narrowed(cell.box), request_.budget.chunk);
+      cut(slot, piece, piece.view.narrowed(cell.box), request_.budget.chunk);
     }
   }
 
  private:
-  void cut(int slot, int file, const View& view, int64_t limit) {
+  void cut(int slot, const Piece& piece, const View& view, int64_t limit) {
     for_each_window(view, limit, [&](const View& window) {
       find_regions(*request_.demands[slot].slicing, window.box, regions_);
       if (regions_.empty()) return;
-      Chunk chunk{slot, file, window, 0, regions_};
+      Chunk chunk{slot, piece.file, window, 0, regions_, &piece};
       int64_t staged = 0;
       for (const Region& region : regions_)
         staged += round_up(chunk.bytes(region), kStagingAlignment);
-      if (staged > 2 * request_.budget.chunk) return cut(slot, file, window, window.bytes() / 2);
-      chunk.reader = request_.files[file].readers.empty() ? least_loaded_holder(chunk)
-                                                          : least_loaded_with_file(chunk);
+      if (staged > 2 * request_.budget.chunk) return cut(slot, piece, window, window.bytes() / 2);
+      chunk.reader = request_.files[piece.file].readers.empty() ? least_loaded_holder(chunk)
+                                                                : least_loaded_with_file(chunk);
       seat_load_[mesh_.seat_of(chunk.reader)] += window.bytes();
       rank_load_[chunk.reader] += window.bytes();
       visit_(chunk);
@@ -111,6 +111,12 @@ class Dealer {
 
 }  // namespace
 
+int64_t Chunk::bytes_read() const {
+  int64_t elements = 0;
+  for (const Region& region : regions) elements += region.box.elements();
+  return elements * piece->stored_width();
+}
+
 void for_each_dealt_chunk(const PlanRequest& request, const ChunkVisitor& visit) {
   Dealer dealer(request, visit);
   for (const int slot : in_storage_order(request.demands)) {
@@ -130,7 +136,7 @@ void for_each_own_chunk(const PlanRequest& request, int rank, const ChunkVisitor
         for_each_window(piece.view.narrowed(cell.box), request.budget.chunk,
                         [&](const View& window) {
                           const Region region{cell.share, window.box};
-                          visit({slot, piece.file, window, rank, {&region, 1}});
+                          visit({slot, piece.file, window, rank, {&region, 1}, &piece});
                         });
       }
     }

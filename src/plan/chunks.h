@@ -23,8 +23,10 @@ struct Chunk {
   View view;
   int reader = 0;
   std::span<const Region> regions;
+  const Piece* piece = nullptr;  ///< `view` is a part of it.
 
   int64_t bytes(const Region& region) const { return region.box.elements() * width(view.dtype); }
+  int64_t bytes_read() const;
 };
 
 using ChunkVisitor = std::function<void(const Chunk&)>;

@@ -127,11 +127,11 @@ class Scheduler {
 
   /// `round` is null if nothing of the chunk is staged.
   Read read_of(const Chunk& chunk, Round* round) {
-    Read read{chunk.slot, chunk.file, chunk.view};
+    Read read{chunk.slot, chunk.piece, chunk.view};
+    plan_.bytes_read += chunk.bytes_read();
     for (const Region& region : chunk.regions) {
       Delivery& delivery =
           read.deliveries.emplace_back(Delivery{region.box, landing(chunk, region, rank_)});
-      plan_.bytes_read += chunk.bytes(region);
       const bool sent = count_receivers(chunk, region) > 0;
       if (round == nullptr || (!sent && !request_.stage_everything)) continue;
       delivery.outbox_offset = round->outbox_bytes;
@@ -193,7 +193,7 @@ int64_t job_bytes_to_read(const PlanRequest& request) {
     for (const Share& share : demand.slicing->shares) {
       const int64_t holders =
           std::ssize(share.holders) * std::ssize(demand.stages) * request.mesh.dp;
-      bytes += share.box.elements() * width(demand.pieces.front().view.dtype) *
+      bytes += share.box.elements() * demand.pieces.front().stored_width() *
                (request.exchange ? 1 : holders);
     }
   }

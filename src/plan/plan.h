@@ -13,8 +13,8 @@ struct Delivery {
 
 struct Read {
   int slot = 0;
-  int file = 0;
-  View view;
+  const Piece* piece = nullptr;  ///< Borrowed from the request.
+  View view;                     ///< A part of it.
   std::vector<Delivery> deliveries;
 };
 

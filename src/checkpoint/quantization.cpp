@@ -1,0 +1,261 @@
+#include "checkpoint/quantization.h"
+
+#include <array>
+#include <numeric>
+#include <unordered_set>
+
+#include "core/errors.h"
+#include "core/json.h"
+
+namespace tpload {
+namespace {
+
+constexpr std::string_view kWeightLeaf = "weight";
+constexpr std::array<std::string_view, 9> kCompanionLeaves{
+    "weight_scale_inv", "weight_scale", "input_scale", "qweight", "qzeros",
+    "scales",           "g_idx",        "k_scale",     "v_scale"};
+
+/// MXFP4 appends these to the name of a stack of experts.
+constexpr std::array<std::string_view, 2> kCompanionSuffixes{"_blocks", "_scales"};
+
+const SortedJson& setting(const ModelConfig& config, std::string_view key) {
+  const SortedJson& own = config.find(dotted("quantization_config", key));
+  return own.is_null() ? config.find(dotted("text_config.quantization_config", key)) : own;
+}
+
+int64_t positive_setting(const SortedJson& value, std::string_view key) {
+  if (value.is_number_integer() && value > 0 && value <= kMiB) return value;
+  throw failure("quantization_config: ", key, " is ", in_quotes(value.dump()),
+                ", and must be a positive whole number");
+}
+
+/// An axis of a companion: one of the weight's, packed; or one of a fixed extent.
+struct CompanionAxis {
+  int from = -1;
+  Packing packing;
+  int64_t fixed = 0;
+
+  auto operator<=>(const CompanionAxis&) const = default;
+};
+using CompanionShape = std::vector<CompanionAxis>;
+
+constexpr int kOut = 0;
+constexpr int kIn = 1;
+
+CompanionShape as_stored(const Dims& shape) {
+  CompanionShape axes;
+  for (const int64_t extent : shape) axes.push_back({.fixed = extent});
+  return axes;
+}
+
+/// transformers' key, or that of compressed-tensors.
+std::optional<CompanionShape> declared_blocks(const ModelConfig& config) {
+  for (const char* key : {"weight_block_size", "config_groups.group_0.weights.block_structure"}) {
+    const SortedJson& size = setting(config, key);
+    if (!size.is_array() || size.size() != 2) continue;
+    return CompanionShape{{kOut, {positive_setting(size[0], key)}},
+                          {kIn, {positive_setting(size[1], key)}}};
+  }
+  return std::nullopt;
+}
+
+std::optional<CompanionShape> fp8_scale(const ModelConfig& config, const StoredCompanion& stored) {
+  if (stored.shape.size() == 2) {
+    if (auto blocks = declared_blocks(config)) return blocks;
+    // DeepSeek's own files come with no quantization_config.
+    if (stored.leaf == "weight_scale_inv" && !config.is_quantized())
+      return CompanionShape{{kOut, {128}}, {kIn, {128}}};
+  }
+  if (stored.shape.product() == 1) return as_stored(stored.shape);
+  if (stored.shape.size() == 1) return CompanionShape{{kOut}};
+  if (stored.shape.size() == 2 && stored.shape[1] == 1) return CompanionShape{{kOut}, {.fixed = 1}};
+  return std::nullopt;
+}
+
+std::optional<CompanionShape> packed_integers(const ModelConfig& config, const std::string& leaf,
+                                              const Dims& weight) {
+  const SortedJson& method = setting(config, "quant_method");
+  if (method != "gptq" && method != "awq") return std::nullopt;
+  const Packing words{32, positive_setting(setting(config, "bits"), "bits")};
+  if (leaf == "g_idx") return CompanionShape{{kIn}};
+  if (leaf == "qweight") {
+    return method == "gptq" ? CompanionShape{{kIn, words}, {kOut}}
+                            : CompanionShape{{kIn}, {kOut, words}};
+  }
+  const SortedJson& size = setting(config, "group_size");
+  const int64_t group =
+      size == -1 ? std::max<int64_t>(weight[kIn], 1) : positive_setting(size, "group_size");
+  // Where a row may belong to any group, every rank needs all of them.
+  const CompanionAxis groups = size == -1 || !has_ordered_groups(config)
+                                   ? CompanionAxis{.fixed = ceil_div(weight[kIn], group)}
+                                   : CompanionAxis{kIn, {group}};
+  return CompanionShape{groups, {kOut, leaf == "qzeros" ? words : Packing()}};
+}
+
+/// Empty for a scheme that tpload does not know, whose tensors then have no rule.
+std::optional<CompanionShape> companion_shape(const ModelConfig& config,
+                                              const StoredCompanion& stored, const Dims& weight) {
+  if (stored.leaf.starts_with('_')) {
+    if (weight.size() != 3) return std::nullopt;
+    // The plain stack is [experts, in, out]; 32 values share a scale, and fill 16 bytes.
+    CompanionShape axes{{0}, {2}, {1, {32}}};
+    if (stored.leaf == "_blocks") axes.push_back({.fixed = 16});
+    return axes;
+  }
+  if (weight.size() != 2) return std::nullopt;
+  if (stored.leaf.starts_with("weight_scale")) return fp8_scale(config, stored);
+  if (!stored.leaf.ends_with("_scale")) return packed_integers(config, stored.leaf, weight);
+  return stored.shape.product() == 1 ? std::optional(as_stored(stored.shape)) : std::nullopt;
+}
+
+class CompanionMaker {
+ public:
+  ModelTensor make(const ModelTensor& weight, const std::string& leaf, const CompanionShape& axes) {
+    ModelTensor companion = weight;
+    companion.name = CompanionName{"", leaf}.beside(weight.name);
+    companion.tied_to = -1;
+    companion.shape = {};
+    companion.split = nullptr;
+    for (const auto& [from, packing, fixed] : axes) {
+      if (weight.split && from == weight.split->axis)
+        companion.split = rule(*weight.split, companion.shape.size(), packing);
+      companion.shape.push_back(from < 0 ? fixed : packing.packed(weight.shape[from]));
+    }
+    return companion;
+  }
+
+ private:
+  std::shared_ptr<const SplitRule> rule(const SplitRule& of_weight, int axis, Packing packing) {
+    auto& known = rules_[{&of_weight, axis, packing}];
+    if (known) return known;
+    SplitRule rule{axis, of_weight.sections};
+    const int64_t block = packing.rows / std::gcd(packing.rows, packing.elements);
+    int64_t rows = 0;
+    bool sections_share_a_block = false;
+    for (const Split& section : rule.sections) {
+      sections_share_a_block |= rows % block != 0;
+      rows += section.rows();
+    }
+    if (sections_share_a_block)
+      rule.sections = {{"sections that share a quantisation block", Split::Kind::rows, 1, rows}};
+    for (Split& section : rule.sections) {
+      section.packing = packing;
+      section.block = block;
+    }
+    return known = std::make_shared<SplitRule>(std::move(rule));
+  }
+
+  std::map<std::tuple<const SplitRule*, int, Packing>, std::shared_ptr<const SplitRule>> rules_;
+};
+
+/// All tensors that share a split must be cut in the same places, and query heads with KV heads.
+void keep_splits_to_blocks(Model& model) {
+  using Identity = std::tuple<std::string, int64_t, int64_t>;
+  const auto identity = [](const Split& split) {
+    return Identity{split.name, split.count, split.unit};
+  };
+  const auto dealt_with = [&](const Split& split) {
+    const bool heads = split.kind == Split::Kind::heads || split.kind == Split::Kind::kv_heads;
+    return heads ? Identity{"", split.dealt_count(), 0} : identity(split);
+  };
+  std::map<const SplitRule*, std::shared_ptr<SplitRule>> rules;
+  for (const ModelTensor& tensor : model.tensors) {
+    if (tensor.split && !rules.contains(tensor.split.get()))
+      rules[tensor.split.get()] = std::make_shared<SplitRule>(*tensor.split);
+  }
+  std::map<Identity, int64_t> blocks;
+  std::map<Identity, int64_t> bundles;
+  const auto widen = [](int64_t& common, int64_t value) {
+    common = std::lcm(std::max<int64_t>(common, 1), value);
+  };
+  for (const auto& [old, rule] : rules) {
+    for (const Split& split : rule->sections) {
+      widen(blocks[identity(split)], split.block);
+      widen(bundles[dealt_with(split)],
+            split.block / std::gcd(split.block, split.rows() / split.dealt_count()));
+    }
+  }
+  for (const auto& [old, rule] : rules) {
+    for (Split& split : rule->sections) {
+      split.block = blocks.at(identity(split));
+      split.bundle = bundles.at(dealt_with(split));
+    }
+  }
+  for (ModelTensor& tensor : model.tensors) {
+    if (tensor.split) tensor.split = rules.at(tensor.split.get());
+  }
+}
+
+std::string_view module_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
+
+}  // namespace
+
+std::string CompanionName::beside(const std::string& weight_name) const {
+  if (leaf.starts_with('_')) return weight_name + leaf;
+  if (!weight_name.ends_with(kWeightLeaf)) return cat(weight_name, '_', leaf);
+  return weight_name.substr(0, weight_name.size() - kWeightLeaf.size()) + leaf;
+}
+
+std::optional<CompanionName> split_companion_name(const std::string& name) {
+  // A stack of experts has "w13_weight_scale" beside "w13_weight".
+  for (const std::string_view leaf : kCompanionLeaves) {
+    if (name.size() <= leaf.size() || !name.ends_with(leaf)) continue;
+    const std::string stem = name.substr(0, name.size() - leaf.size());
+    if (stem.ends_with('.') || (stem.ends_with('_') && !stem.ends_with("_proj_"))) {
+      return CompanionName{stem + std::string(kWeightLeaf), std::string(leaf)};
+    }
+  }
+  for (const std::string_view suffix : kCompanionSuffixes) {
+    if (name.ends_with(suffix))
+      return CompanionName{name.substr(0, name.size() - suffix.size()), std::string(suffix)};
+  }
+  return std::nullopt;
+}
+
+void add_companions(Model& model, const ModelConfig& config,
+                    const std::vector<StoredCompanion>& companions) {
+  std::vector<std::map<std::string, ModelTensor>> added(model.tensors.size());
+  CompanionMaker maker;
+  for (const StoredCompanion& stored : companions) {
+    ModelTensor& weight = model.tensors[stored.weight];
+    const auto axes = within([&] { return printable(config.path()); },
+                             [&] { return companion_shape(config, stored, weight.shape); });
+    if (axes) added[stored.weight].emplace(stored.leaf, maker.make(weight, stored.leaf, *axes));
+  }
+  std::vector<ModelTensor> tensors;
+  std::vector<int> moved_to;
+  for (std::size_t i = 0; i < added.size(); ++i) {
+    moved_to.push_back(static_cast<int>(tensors.size()));
+    ModelTensor& weight = tensors.emplace_back(std::move(model.tensors[i]));
+    if (weight.tied_to >= 0) weight.tied_to = moved_to[weight.tied_to];
+    if (added[i].contains("qweight") || added[i].contains("_blocks")) {
+      weight.expected = false;
+      weight.tied_to = -1;
+    }
+    for (auto& [leaf, companion] : added[i]) tensors.push_back(std::move(companion));
+  }
+  model.tensors = std::move(tensors);
+  keep_splits_to_blocks(model);
+}
+
+bool has_ordered_groups(const ModelConfig& config) { return setting(config, "desc_act") != true; }
+
+void mark_quantized_parts(std::vector<LogicalTensor>& tensors) {
+  std::unordered_set<std::string_view> quantized_modules;
+  for (const LogicalTensor& tensor : tensors) {
+    const std::string_view leaf =
+        std::string_view(tensor.name).substr(module_of(tensor.name).size());
+    if (!is_castable(tensor.dtype) && leaf.find(kWeightLeaf) != std::string_view::npos) {
+      quantized_modules.insert(module_of(tensor.name));
+    }
+  }
+  if (quantized_modules.empty()) return;
+  for (LogicalTensor& tensor : tensors) {
+    const std::string_view module = module_of(tensor.name);
+    const bool beside_packed =
+        !module.empty() && quantized_modules.contains(module) && !tensor.name.ends_with("bias");
+    tensor.is_quantized_part = beside_packed || split_companion_name(tensor.name).has_value();
+  }
+}
+
+}  // namespace tpload

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+
+// A quantised weight comes with companions: scales, zero points, or the packed words that stand in
+// its place. Architectures describe only plain weights, and the companions' rules follow from
+// those.
+
+namespace tpload {
+
+/// "a.qweight" is the leaf "qweight" of the weight "a.weight".
+struct CompanionName {
+  std::string weight;
+  std::string leaf;
+
+  /// The companion's name if its weight had another.
+  std::string beside(const std::string& weight_name) const;
+};
+
+std::optional<CompanionName> split_companion_name(const std::string& name);
+
+/// A companion that the checkpoint holds for one of the model's tensors.
+struct StoredCompanion {
+  int weight = 0;
+  std::string leaf;
+  Dims shape;  ///< As stored; it may be a slice, or fused with others.
+};
+
+/// Adds rules for the companions, each after its weight, and makes all splits keep to the blocks.
+void add_companions(Model& model, const ModelConfig& config,
+                    const std::vector<StoredCompanion>& companions);
+
+/// Whether each quantisation group is a run of rows, as it is without GPTQ's `desc_act`.
+bool has_ordered_groups(const ModelConfig& config);
+
+/// Marks the tensors that must never be cast. It needs no architecture.
+void mark_quantized_parts(std::vector<LogicalTensor>& tensors);
+
+}  // namespace tpload
