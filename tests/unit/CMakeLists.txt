@@ -1,0 +1,12 @@
+add_executable(unit_tests
+  byte_size_test.cpp
+  cast_test.cpp
+  host_memory_test.cpp
+  job_test.cpp
+  planner_test.cpp
+  text_test.cpp
+  view_test.cpp
+)
+target_link_libraries(unit_tests PRIVATE tpload_core GTest::gmock GTest::gtest_main)
+add_test(NAME unit COMMAND unit_tests)
+set_tests_properties(unit PROPERTIES TIMEOUT 600)

@@ -1,0 +1,138 @@
+"""Dequantising a slice must equal slicing the dequantised whole."""
+
+import pytest
+import torch
+from support.bits import assert_ranks_hold, assert_same_bits
+from support.checkpoints import write_safetensors
+from support.loading import try_load
+from support.models import Llama
+from support.quantized import Awq, Fp8, Gptq, dequantized, quantized
+from support.reference import slices
+
+MODEL = Llama(heads=8, kv_heads=2, head_dim=32, ffn_multiple=128, layers=1)
+SCHEMES = [
+    *(Fp8(granularity) for granularity in ("tensor", "channel", "block")),
+    *(Gptq(), Gptq(bits=3), Gptq(group=-1), Gptq(desc_act=True), Awq()),
+]
+
+
+def write_quantized(folder, model, scheme):
+    tensors = quantized(model.hf_tensors(), scheme)
+    write_safetensors(folder, tensors, model.hf_config() | {"quantization_config": scheme.config()})
+    return tensors
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_split_with_scales_and_merged_back(folder, load, scheme):
+    tensors = write_quantized(folder, MODEL, scheme)
+    loaded = load(folder, ranks=4)
+    assert "lacks" not in loaded.outcome.stderr
+    expected = slices(dequantized(tensors, scheme), MODEL, 4)
+    assert_ranks_hold([dequantized(held, scheme) for held in loaded.ranks], expected)
+    assert_ranks_hold(load(loaded.folder).ranks, [tensors])
+
+
+@pytest.mark.parametrize("scheme", [Fp8("block"), Gptq()], ids=str)
+def test_no_option_casts_a_scale(folder, load, scheme):
+    tensors = write_quantized(folder, MODEL, scheme)
+    [held] = load(
+        folder, "--dtype", "fp16", "--dtype-of", "mlp=bf16", "--keep-fp32", "q_proj"
+    ).ranks
+    for name, stored in tensors.items():
+        assert_same_bits(held[name], stored if "_proj" in name else stored.half(), name)
+
+
+@pytest.mark.parametrize("scheme", [Fp8("block", 128), Gptq(group=128)], ids=str)
+def test_a_cut_through_a_block_needs_uneven(folder, load, scheme):
+    model = Llama(heads=6, kv_heads=6, head_dim=64, ffn_multiple=384, layers=1)
+    tensors = write_quantized(folder, model, scheme)
+    try_load(folder, ranks=2).failed(2, "quantisation block", "Sizes that work: 1, 3", "--uneven")
+
+    ranks = [dequantized(held, scheme) for held in load(folder, "--uneven", ranks=2).ranks]
+    whole = dequantized(tensors, scheme)
+    for module, axis, first in [
+        ("self_attn.k", 0, 256),
+        ("self_attn.o", 1, 256),
+        ("mlp.up", 0, 640),
+        ("mlp.down", 1, 640),
+    ]:
+        name = f"model.layers.0.{module}_proj.weight"
+        for held, part in zip(ranks, whole[name].tensor_split([first], axis), strict=True):
+            assert_same_bits(held[name], part, name)
+
+
+@pytest.mark.parametrize("scheme", [Fp8("channel"), Fp8("block"), Gptq(), Awq()], ids=str)
+def test_fused_with_scales(folder, load, scheme):
+    tensors = write_quantized(folder, MODEL, scheme)
+    fused = load(folder, "--layout", "vllm", ranks=2)
+    for held, wanted in zip(
+        fused.ranks, slices(dequantized(tensors, scheme), MODEL, 2), strict=True
+    ):
+        parts = [wanted[f"model.layers.0.self_attn.{x}_proj.weight"] for x in "qkv"]
+        qkv = dequantized(held, scheme)["model.layers.0.self_attn.qkv_proj.weight"]
+        assert_same_bits(qkv, torch.cat(parts), "qkv_proj")
+    assert_ranks_hold(load(fused.folder, "--layout", "hf").ranks, [tensors])
+
+
+@pytest.mark.parametrize("scheme", [Fp8("tensor"), Fp8("channel"), Fp8("block", 32)], ids=str)
+def test_the_rotary_order_keeps_rows_with_their_scales(folder, load, scheme):
+    whole = dequantized(write_quantized(folder, MODEL, scheme), scheme)[
+        "model.layers.0.self_attn.q_proj.weight"
+    ]
+    [held] = load(folder, "--layout", "meta").ranks
+    wq = scheme.dequantize(
+        {name.split(".")[-1]: part for name, part in held.items() if ".wq." in name}
+    )
+    assert_same_bits(wq, whole.view(8, 2, 16, -1).transpose(1, 2).reshape(whole.shape), "wq")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "layout", "cause"),
+    [
+        (Fp8("tensor"), "vllm", "cannot be merged"),
+        (Gptq(desc_act=True), "vllm", "cannot be merged"),
+        (Fp8("block", 128), "vllm", "inside a quantisation block"),
+        (Fp8("block", 16), "meta", "between scale blocks"),
+        (Awq(), "meta", "packed words"),
+    ],
+    ids=str,
+)
+def test_a_layout_that_would_need_requantising_is_refused(folder, scheme, layout, cause):
+    write_quantized(folder, MODEL, scheme)
+    try_load(folder, "--layout", layout).failed(2, "--layout", "layers.0", cause)
+
+
+def test_mxfp4_experts(folder, load):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    config = {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 1,
+        "num_local_experts": 4,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "quantization_config": {"quant_method": "mxfp4"},
+    }
+    torch.manual_seed(0)
+    gate_up, down = (f"model.layers.0.mlp.experts.{name}_proj" for name in ("gate_up", "down"))
+    tensors = {}
+    for name, shape in [(gate_up, (4, 192, 2)), (down, (4, 64, 3))]:
+        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 130, shape, dtype=torch.uint8)
+    write_safetensors(folder, tensors, config)
+
+    def plain(held, name):
+        return convert_moe_packed_tensors(held[f"{name}_blocks"], held[f"{name}_scales"])
+
+    try_load(folder, ranks=2).failed(2, "quantisation block", "Sizes that work: 1, 3")
+    for options, ranks, cuts in [
+        ([], 3, {gate_up: (3, 2), down: (3, 1)}),
+        (["--uneven"], 2, {gate_up: ([128], 2), down: ([64], 1)}),
+        (["--expert-parallel"], 2, {gate_up: (2, 0), down: (2, 0)}),
+    ]:
+        loaded = load(folder, *options, ranks=ranks)
+        for name, cut in cuts.items():
+            for held, part in zip(
+                loaded.ranks, plain(tensors, name).tensor_split(*cut), strict=True
+            ):
+                assert_same_bits(plain(held, name), part, name)

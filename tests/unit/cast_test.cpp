@@ -1,0 +1,49 @@
+#include "device/cast.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+namespace tpload {
+
+// The end-to-end tests hold the vector casts to torch's bits; this holds the others to those.
+TEST(Cast, PortableCodeGivesTheSameBitsAsVectorCode) {
+  constexpr int64_t kCount = 1 << 17;
+  std::mt19937 random(1);
+  std::vector<std::uint16_t> halves(2 * kCount);
+  for (std::size_t i = 0; i < halves.size(); ++i)
+    halves[i] = static_cast<std::uint16_t>(i < 65536 ? i : random());
+  const auto* source = reinterpret_cast<const std::byte*>(halves.data());
+  for (const DType from : {DType::float16, DType::bfloat16, DType::float32}) {
+    for (const DType to : {DType::float16, DType::bfloat16, DType::float32}) {
+      if (from == to) continue;
+      std::vector<std::byte> fast(kCount * width(to));
+      std::vector<std::byte> portable(fast.size());
+      for (int64_t i = 0; i < kCount; i += 8) {
+        ASSERT_EQ(
+            cast_run(from, source + i * width(from), to, &fast[i * width(to)], 8),
+            cast_run_portably(from, source + i * width(from), to, &portable[i * width(to)], 8))
+            << from << " to " << to << " at " << i;
+      }
+      EXPECT_TRUE(fast == portable) << from << " to " << to;
+    }
+  }
+}
+
+TEST(Cast, OnlyAFiniteValueThatBecomesInfiniteIsAnOverflow) {
+  const auto stays_finite = [](float value, int position) {
+    std::vector<float> values(11, 1.0F);
+    values[position] = value;
+    std::vector<std::byte> result(22);
+    return cast_run(DType::float32, reinterpret_cast<const std::byte*>(values.data()),
+                    DType::float16, result.data(), 11);
+  };
+  for (const int position : {3, 10}) {
+    EXPECT_TRUE(stays_finite(65519.99F, position));
+    EXPECT_FALSE(stays_finite(-65520.0F, position));
+    EXPECT_TRUE(stays_finite(std::numeric_limits<float>::infinity(), position));
+    EXPECT_TRUE(stays_finite(std::numeric_limits<float>::quiet_NaN(), position));
+  }
+}
+
+}  // namespace tpload

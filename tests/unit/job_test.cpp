@@ -1,0 +1,132 @@
+#include "job/job.h"
+
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "core/errors.h"
+
+// The protocol between ranks, with threads as ranks: enough of them to need its tree.
+
+namespace tpload {
+namespace {
+
+using testing::AllOf;
+using testing::Each;
+using testing::HasSubstr;
+
+struct PostOffice {
+  std::mutex mutex;
+  std::vector<std::deque<Letter>> boxes;
+};
+
+class ThreadPeers final : public Peers {
+ public:
+  ThreadPeers(PostOffice& office, int rank) : office_(office), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(office_.boxes.size()); }
+
+  void post(int peer, std::string bytes) override {
+    const std::lock_guard lock(office_.mutex);
+    office_.boxes[peer].push_back({rank_, std::move(bytes)});
+  }
+
+  std::optional<Letter> poll() override {
+    const std::lock_guard lock(office_.mutex);
+    std::deque<Letter>& box = office_.boxes[rank_];
+    if (box.empty()) return std::nullopt;
+    Letter letter = std::move(box.front());
+    box.pop_front();
+    return letter;
+  }
+
+  Transport& transport() override { throw failure("threads move no weights"); }
+  bool close() noexcept override { return true; }
+
+ private:
+  PostOffice& office_;
+  int rank_;
+};
+
+class Jobs : public testing::Test {
+ protected:
+  /// Each rank's error message; empty where it succeeded.
+  std::vector<std::string> run(int ranks, double timeout, const std::function<void(Job&)>& work) {
+    PostOffice office{.boxes = std::vector<std::deque<Letter>>(ranks)};
+    std::vector<std::string> errors(ranks);
+    std::vector<std::jthread> threads;
+    threads.reserve(ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      threads.emplace_back([&, rank] {
+        const auto count_reports = [&](const Error&, bool reporter) {
+          reports += reporter ? 1 : 0;
+        };
+        Job job(std::make_unique<ThreadPeers>(office, rank), timeout, {nullptr, count_reports});
+        try {
+          job.run([&] { work(job); });
+        } catch (const Error& error) {
+          errors[rank] = error.what();
+        }
+      });
+    }
+    threads.clear();
+    return errors;
+  }
+
+  void stand_still_until_reported() const {
+    while (reports == 0) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+
+  std::atomic<int> reports = 0;
+};
+
+}  // namespace
+
+TEST_F(Jobs, EveryRankGetsEveryRanksBytes) {
+  const auto errors = run(40, 60, [](Job& job) {
+    const std::vector<std::string> all = job.all_gather(cat(job.rank()));
+    for (int rank = 0; rank < job.size(); ++rank) EXPECT_EQ(all.at(rank), cat(rank));
+  });
+  EXPECT_THAT(errors, Each(""));
+}
+
+TEST_F(Jobs, OneRanksFailureReachesAllAndIsReportedOnce) {
+  const auto errors = run(40, 60, [](Job& job) {
+    if (job.rank() == 33) throw failure("disk gone");
+  });
+  EXPECT_THAT(errors, Each(AllOf(HasSubstr("rank 33 on "), HasSubstr("disk gone"))));
+  EXPECT_EQ(reports, 1);
+}
+
+TEST_F(Jobs, AStoppedRankIsNamedWithThePhase) {
+  const auto errors = run(3, 2, [&](Job& job) {
+    job.enter("load");
+    if (job.rank() == 2) stand_still_until_reported();
+  });
+  EXPECT_THAT(errors,
+              Each(AllOf(HasSubstr("phase 'load'"), HasSubstr("no answer from rank 2 on "))));
+  EXPECT_EQ(reports, 1);
+}
+
+TEST_F(Jobs, AStoppedRankZeroIsReportedByRankOne) {
+  const auto errors = run(2, 2, [&](Job& job) {
+    if (job.rank() == 0) stand_still_until_reported();
+  });
+  EXPECT_THAT(errors[1], HasSubstr("no answer from rank 0 on "));
+}
+
+TEST_F(Jobs, ARankThatIsAliveButStuckIsNamedWithItsWork) {
+  const auto errors = run(3, 2, [](Job& job) {
+    while (job.rank() == 1) {
+      job.poll(0, false, "reading");
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  });
+  EXPECT_THAT(errors, Each(AllOf(HasSubstr("rank 1 on "), HasSubstr("is still reading"))));
+}
+
+}  // namespace tpload
