@@ -84,10 +84,9 @@ bool is_ignored(const Model& model, const std::string& name) {
                              [&](const std::string& part) { return has_components(name, part); });
 }
 
-/// The layout that explains the most names; Hugging Face's if none explains more.
+/// The layout that explains the most names. A format that knows its layout leaves only that one's
+/// variants, whose names start with its own, to choose from.
 RuleFinder detect_layout(const Model& model, const Catalog& catalog) {
-  if (!catalog.layout.empty())
-    return within(printable(catalog.folder), [&] { return RuleFinder(model, catalog.layout); });
   const std::vector<StoredTensor>& stored = catalog.shards.front();
   const auto score = [&](const RuleFinder& finder) {
     return std::ranges::count_if(stored, [&](const StoredTensor& tensor) {
@@ -95,10 +94,13 @@ RuleFinder detect_layout(const Model& model, const Catalog& catalog) {
              is_ignored(model, tensor.name);
     });
   };
-  RuleFinder best(model, "hf");
+  RuleFinder best = within(printable(catalog.folder), [&] {
+    return RuleFinder(model, catalog.layout.empty() ? "hf" : catalog.layout);
+  });
   int64_t best_score = score(best);
   for (const auto& [layout, spec] : model.architecture.layouts) {
     if (best_score == std::ssize(stored)) break;
+    if (!layout.starts_with(catalog.layout)) continue;
     RuleFinder finder(model, layout);
     if (const int64_t matched = score(finder); matched > best_score) {
       best = std::move(finder);

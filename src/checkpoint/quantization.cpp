@@ -148,15 +148,16 @@ class CompanionMaker {
   std::map<std::tuple<const SplitRule*, int, Packing>, std::shared_ptr<const SplitRule>> rules_;
 };
 
-/// All tensors that share a split must be cut in the same places, and query heads with KV heads.
+/// Tensors that share a split must be cut in the same places. So must splits that deal the same
+/// things in units of their own, such as query heads and KV heads.
 void keep_splits_to_blocks(Model& model) {
   using Identity = std::tuple<std::string, int64_t, int64_t>;
   const auto identity = [](const Split& split) {
     return Identity{split.name, split.count, split.unit};
   };
-  const auto dealt_with = [&](const Split& split) {
+  const auto dealt_with = [](const Split& split) {
     const bool heads = split.kind == Split::Kind::heads || split.kind == Split::Kind::kv_heads;
-    return heads ? Identity{"", split.dealt_count(), 0} : identity(split);
+    return Identity{heads ? "heads" : "rows", split.dealt_count(), 0};
   };
   std::map<const SplitRule*, std::shared_ptr<SplitRule>> rules;
   for (const ModelTensor& tensor : model.tensors) {

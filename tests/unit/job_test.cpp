@@ -84,8 +84,6 @@ class Jobs : public testing::Test {
   std::atomic<int> reports = 0;
 };
 
-}  // namespace
-
 TEST_F(Jobs, EveryRankGetsEveryRanksBytes) {
   const auto errors = run(40, 60, [](Job& job) {
     const std::vector<std::string> all = job.all_gather(cat(job.rank()));
@@ -129,4 +127,5 @@ TEST_F(Jobs, ARankThatIsAliveButStuckIsNamedWithItsWork) {
   EXPECT_THAT(errors, Each(AllOf(HasSubstr("rank 1 on "), HasSubstr("is still reading"))));
 }
 
+}  // namespace
 }  // namespace tpload
