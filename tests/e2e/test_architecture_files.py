@@ -1,0 +1,153 @@
+"""A user's own --model file: what it can change, and how its mistakes are reported."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.bits import assert_ranks_hold
+from support.checkpoints import write_hf, write_safetensors
+from support.command import run
+from support.loading import try_load
+from support.models import Llama, random_tensors
+from support.reference import slices
+
+ROOT = Path(__file__).parents[2]
+LAYER = "model.layers.{layers}"
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    def write(content):
+        file = tmp_path / "mine.json"
+        file.write_text(content if isinstance(content, str) else json.dumps(content))
+        return file
+
+    return write
+
+
+def documented_files():
+    page = (ROOT / "docs" / "adding-a-model.md").read_text()
+    return re.findall(r"```json\n(\{\n.*?)```", page, re.DOTALL)
+
+
+def test_relative_is_a_few_lines(load, folder, model_file):
+    model = Llama()
+    scales = random_tensors(
+        {f"model.layers.{n}.self_attn.head_scale": (model.heads,) for n in range(2)}, model.dtype
+    )
+    write_safetensors(
+        folder, model.hf_tensors() | scales, model.hf_config() | {"model_type": "mine"}
+    )
+    try_load(folder, ranks=2).failed(2, "'mine'", "--model", "adding-a-model.md")
+    expected = slices(model.hf_tensors(), model, 2)
+    for rank, held in enumerate(expected):
+        held |= {name: whole.chunk(2)[rank] for name, whole in scales.items()}
+    loaded = load(folder, "--model", model_file(documented_files()[0]), ranks=2)
+    assert_ranks_hold(loaded.ranks, expected)
+
+
+def test_model_described_from_scratch(load, folder, model_file):
+    shapes = {"embed.weight": (10, 6), "blocks.0.up.weight": (8, 6), "blocks.0.down.weight": (6, 8)}
+    tensors = random_tensors(shapes, torch.float32)
+    write_safetensors(folder, tensors, {"depth": 1, "width": 6, "inner": 8, "tokens": 10})
+    expected = [
+        {name: whole.chunk(2, int("down" in name))[rank] for name, whole in tensors.items()}
+        for rank in range(2)
+    ]
+    loaded = load(folder, "--model", model_file(documented_files()[1]), ranks=2)
+    assert_ranks_hold(loaded.ranks, expected)
+
+
+def test_fused_order_can_be_overridden(load, folder, model_file):
+    """One export stacks Q, K and V; another has them by KV group, under the same config."""
+    model = Llama(heads=8, kv_heads=4, layers=1)
+    tensors = model.hf_tensors()
+    q, k, v = (tensors[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv")
+    name = "model.layers.0.self_attn.qkv_proj.weight"
+    config = model.hf_config() | {"model_type": "phi3"}
+
+    def in_runs(count):
+        runs = zip(q.chunk(count), k.chunk(count), v.chunk(count), strict=True)
+        return [torch.cat(parts) for parts in runs]
+
+    write_safetensors(folder, {name: torch.cat(in_runs(1))}, config)
+    assert_ranks_hold(load(folder, ranks=2).ranks, [{name: part} for part in in_runs(2)])
+
+    write_safetensors(folder, {name: torch.cat(in_runs(4))}, config)
+    loaded = load(folder, "--model", model_file(documented_files()[2]), ranks=2)
+    expected = [{name: torch.cat(in_runs(4)[first : first + 2])} for first in (0, 2)]
+    assert_ranks_hold(loaded.ranks, expected)
+
+
+def test_shapes_may_differ_by_layer(load, folder, model_file):
+    tensors = random_tensors({"0.weight": (4,), "1.weight": (8,)}, torch.float32)
+    file = model_file(
+        {
+            "sizes": {"layers": 2, "width": "4 * (layers.index + 1)"},
+            "splits": {"rows": {"kind": "rows", "count": "width"}},
+            "modules": {"{layers}.weight": ["rows"]},
+        }
+    )
+    loaded = load(write_safetensors(folder, tensors), "--model", file, ranks=2)
+    expected = [{name: whole.chunk(2)[rank] for name, whole in tensors.items()} for rank in (0, 1)]
+    assert_ranks_hold(loaded.ranks, expected)
+
+
+def in_layer(members):
+    return {"modules": {LAYER: members}}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"extends": "lama"}, ["extends", "'llama'"]),
+        ({"module": {}}, ["module", "'modules'"]),
+        ({"sizes": {"hidden": "hidden_size +"}}, ["sizes/hidden", "expected a name"]),
+        ({"sizes": {"hidden": "sqrt(4)"}}, ["sizes/hidden", "'sqrt'"]),
+        ({"splits": {"ffn": {"kind": "columns", "count": 4}}}, ["splits/ffn/kind", "rows"]),
+        ({"splits": {"ffn": {"kind": "rows"}}}, ["splits/ffn", "count"]),
+        ({"ignored": ["layers.{depth}"]}, ["ignored", "'depth'"]),
+        ({"no_split": "Block"}, ["no_split"]),
+        ({"parts": {"text": {"model_type": "'llama'"}}}, ["parts/text", "config"]),
+        ({"layouts": {"mine": {"a.{layers}": "b"}}}, ["layouts/mine", "placeholders"]),
+        (in_layer({"extra": ["hiden"]}), ["extra", "'hiden'", "'hidden'"]),
+        (in_layer({"extra": ["ffn", "query"]}), ["extra", "only one axis"]),
+        (in_layer({"extra": [["ffn", "hidden"]]}), ["extra", "not under 'splits'"]),
+        (in_layer({"extra": {"@shap": []}}), ["@shap", "'@shape'"]),
+        (in_layer({"extra": {"@shape": [], "@tied_if": "tied"}}), ["extra", "'@tied_to'"]),
+        (in_layer({"extra": {"@shape": [], "@computed": "long int"}}), ["@computed", "dtype"]),
+        (
+            in_layer({"extra": {"@shape": ["ffn"], "@stacks_experts": True}}),
+            ["extra", "first axis"],
+        ),
+        (in_layer({"extra": {"@expert": True}}), ["@expert", "repeat"]),
+        (in_layer({"extra": {"@after": "attn"}}), ["@after", "'attn'"]),
+        (in_layer({"extra": {"@use": "norm"}}), ["@use", "'norm'"]),
+        (in_layer({"extra": {"@parts": ["text"]}}), ["@parts", "'text'"]),
+        (in_layer({"extra": None}), ["extra", "not there"]),
+        (in_layer({"mlp": ["hidden"]}), ["mlp", "both a tensor and a module"]),
+        (in_layer({"mlp.up_proj.weight.scale": []}), ["weight.scale", "is a tensor"]),
+        ({"blocks": {"loop": {"x": {"@use": "loop"}}}, "modules": {"@use": "loop"}}, ["itself"]),
+    ],
+)
+def test_mistake_is_named_by_its_key(folder, model_file, change, words):
+    write_hf(folder, Llama(layers=1))
+    file = model_file({"extends": "llama"} | change)
+    run("inspect", folder, "--model", file).failed(2, file, *words)
+
+
+def test_config_value_that_makes_no_sense_is_named(folder):
+    config = {"model_type": "llava", "vision_config": {"num_hidden_layers": "many"}}
+    write_safetensors(folder, Llama(layers=1).hf_tensors(), config)
+    run("inspect", folder).failed(1, "config.json", "vision_config", "num_hidden_layers", "many")
+
+
+def test_every_built_in_type_is_in_the_table():
+    table = (ROOT / "docs" / "architectures.md").read_text()
+    files = [json.loads(path.read_text()) for path in (ROOT / "configs").glob("*.json")]
+    types = [kind for file in files for kind in file.get("model_types", [])]
+    assert types
+    assert [kind for kind in types if f"`{kind}`" not in table] == []
