@@ -9,18 +9,6 @@
 namespace tpload {
 namespace {
 
-std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
-                                                const std::string& model_file) {
-  if (model_file == "none") return std::nullopt;
-  if (model_file.empty()) return find_architecture(config.model_type());
-  try {
-    const std::string text = storage.read_text(model_file);
-    return within(printable(model_file), [&] { return parse_architecture(model_file, text); });
-  } catch (const Error& error) {
-    throw refusal("--model ", error.what());
-  }
-}
-
 std::optional<int64_t> stored_rows(const Catalog& catalog, const std::string& name) {
   std::optional<int64_t> rows;
   for (const auto& shard : catalog.shards) {
@@ -77,6 +65,18 @@ Checkpoint understand(Catalog catalog, ModelConfig config, std::optional<Model> 
 }
 
 }  // namespace
+
+std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
+                                                const std::string& model_file) {
+  if (model_file == "none") return std::nullopt;
+  if (model_file.empty()) return find_architecture(config.model_type());
+  try {
+    const std::string text = storage.read_text(model_file);
+    return within(printable(model_file), [&] { return parse_architecture(model_file, text); });
+  } catch (const Error& error) {
+    throw refusal("--model ", error.what());
+  }
+}
 
 LogicalTensor described_tensor(const ModelTensor& described, std::string name, DType dtype) {
   return {.name = std::move(name),

@@ -69,6 +69,10 @@ struct Checkpoint {
   int64_t bytes() const;
 };
 
+/// `model_file` is a user's architecture, "none" for no architecture, or empty to detect one.
+std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
+                                                const std::string& model_file);
+
 /// Reads headers only. Of the options, it takes the architecture, the overlays and the layout.
 Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options);
 

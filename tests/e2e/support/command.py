@@ -47,13 +47,23 @@ class Outcome:
 
 
 def run(
-    *arguments, ranks=1, rank_environment=lambda rank: {}, stderr=subprocess.PIPE, deadline=120
+    *arguments,
+    ranks=1,
+    rank_environment=lambda rank: {},
+    rank_arguments=lambda rank: [],
+    stderr=subprocess.PIPE,
+    deadline=120,
 ):
     """One rank runs without a launcher."""
 
     def rank_command(rank):
         settings = [f"{name}={value}" for name, value in rank_environment(rank).items()]
-        return ["env", *settings, str(BUILD / "tpload"), *map(str, arguments)]
+        return [
+            "env",
+            *settings,
+            str(BUILD / "tpload"),
+            *map(str, [*arguments, *rank_arguments(rank)]),
+        ]
 
     if ranks == 1:
         command = rank_command(0)
