@@ -1,14 +1,23 @@
 add_sources(tpload_core
   catalog.cpp
+  dcp.cpp
+  dcp_metadata.cpp
   indexed.cpp
   manifest.cpp
+  megatron.cpp
+  megatron_args.cpp
+  megatron_dist.cpp
+  megatron_numbering.cpp
   open_catalog.cpp
   pickle.cpp
   rank_files.cpp
+  rank_sets.cpp
   safetensors.cpp
   saved.cpp
+  series.cpp
   state_dict.cpp
   torch_save.cpp
+  training_step.cpp
   weight_files.cpp
   weight_sets.cpp
   zip.cpp

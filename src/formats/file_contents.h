@@ -11,6 +11,9 @@ namespace tpload {
 /// The largest real checkpoints have about 100,000 tensors, over many files.
 inline constexpr std::size_t kMostTensorsInFile = 250'000;
 inline constexpr std::size_t kLongestTensorName = 1024;
+inline constexpr std::size_t kMostSkippedListed = 10'000;
+
+void check_tensor_name(std::string_view name);
 
 /// A tensor that lies whole in one file.
 struct FileTensor {

@@ -4,15 +4,30 @@
 #include "core/errors.h"
 #include "core/json.h"
 #include "formats/readers.h"
+#include "formats/series.h"
 #include "formats/weight_files.h"
 
 namespace tpload {
+namespace {
+
+using PathsByName = std::map<std::string, std::string, decltype(&natural_less)>;
+
+/// An index that was edited by hand may leave out a whole file of those that it numbers.
+void add_omitted_parts(Storage& storage, const std::string& folder, PathsByName& path_of) {
+  for (const Series& parts : find_series(storage.look(folder).files, kIndexedParts)) {
+    const auto listed = [&](const std::string& name) { return path_of.contains(name); };
+    if (std::ranges::none_of(parts.names, listed)) continue;
+    for (const std::string& name : parts.names) path_of.emplace(name, path_join(folder, name));
+  }
+}
+
+}  // namespace
 
 void read_indexed(Storage& storage, const std::string& index_name, Catalog& catalog) {
   const std::string index_path = path_join(catalog.folder, index_name);
   const std::string text = storage.read_text(index_path);
   std::unordered_map<std::string, std::string> file_of;
-  std::map<std::string, std::string, decltype(&natural_less)> path_of(natural_less);
+  PathsByName path_of(natural_less);
   within(printable(index_path), [&] {
     const SortedJson json = parse_json(text);
     const JsonField root(json);
@@ -21,6 +36,7 @@ void read_indexed(Storage& storage, const std::string& index_name, Catalog& cata
       if (!path_of.contains(file)) path_of[file] = path_inside(catalog.folder, file);
     }
   });
+  add_omitted_parts(storage, catalog.folder, path_of);
 
   std::vector<std::string> paths;
   paths.reserve(path_of.size());
@@ -34,7 +50,10 @@ void read_indexed(Storage& storage, const std::string& index_name, Catalog& cata
       // The index settles which copy counts. A tensor that it omits still loads, as in
       // transformers.
       const auto listed = file_of.find(tensor.name);
-      if (listed != file_of.end() && listed->second != file) continue;
+      if (listed != file_of.end() && listed->second != file) {
+        catalog.skipped.push_back(cat(tensor.name, " in ", file));
+        continue;
+      }
       if (const auto [first, fresh] = found_in.emplace(tensor.name, &path); !fresh) {
         throw failure("tensor ", in_quotes(tensor.name), " is in both ", printable(*first->second),
                       " and ", printable(path), "; name the right one in ", printable(index_name));

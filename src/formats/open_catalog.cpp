@@ -2,10 +2,14 @@
 
 #include <filesystem>
 #include <fstream>
+#include <unordered_set>
 
 #include "core/environment.h"
 #include "core/errors.h"
+#include "core/json.h"
 #include "formats/manifest.h"
+#include "formats/readers.h"
+#include "formats/weight_files.h"
 #include "formats/weight_sets.h"
 
 namespace tpload {
@@ -35,9 +39,40 @@ Error no_weights_error(Storage& storage, const std::string& path, const Entry& f
     for (const std::string& name : *names) held.push_back(printable(name));
   }
   return failure(printable(path), ": holds no checkpoint. Looked for model.safetensors, ",
-                 "pytorch_model.bin, an index of either, consolidated.00.pth and tpload.json; ",
+                 "pytorch_model.bin, an index of either, consolidated.00.pth, .metadata, ",
+                 "mp_rank_00 and other weight files; ",
                  held.empty() ? "the folder is empty" : "found " + join(held, ", ", 8),
                  nearby.empty() ? "" : ". Did you mean " + join(nearby, " or ", 4) + "?");
+}
+
+/// The file that config.json tells transformers to load; empty if it names none.
+std::string configured_weights(Storage& storage, const std::string& path, const Entry& folder) {
+  if (!folder.has_file("config.json") || folder.has_file(kManifestName)) return "";
+  const std::string config_path = path_join(path, "config.json");
+  const std::string text = storage.read_text(config_path);
+  return within(printable(config_path), [&] {
+    const SortedJson config = parse_json(text);
+    const auto field =
+        config.is_object() ? JsonField(config).find("transformers_weights") : std::nullopt;
+    if (!field) return std::string();
+    if (storage.look(path_inside(path, field->text())).kind != Entry::Kind::file) {
+      throw failure("transformers_weights names ", in_quotes(field->text()),
+                    ", which is missing; download it, or pass the file to load");
+    }
+    return field->text();
+  });
+}
+
+/// One of Megatron's rank folders stands for all of them, as one shard's file does.
+bool is_in_megatron_rank(const std::string& path, const Entry& folder, const std::string& named) {
+  return is_megatron_rank_folder(name_of(folder_of(path_join(path, "")))) &&
+         (named.empty() ? folder.has_file(kMegatronRankFile) : named == kMegatronRankFile);
+}
+
+/// Every rank's file skips the same things.
+void drop_repeats(std::vector<std::string>& names) {
+  std::unordered_set<std::string> seen;
+  std::erase_if(names, [&](const std::string& name) { return !seen.insert(name).second; });
 }
 
 WeightSet choose_set(Storage& storage, const std::string& path, const Entry& folder,
@@ -92,11 +127,15 @@ Catalog open_catalog(Storage& storage, const std::string& path) {
     catalog.folder = folder_of(path);
     folder = storage.look(catalog.folder);
   }
+  if (is_in_megatron_rank(catalog.folder, folder, named)) {
+    return open_catalog(storage, folder_of(folder_of(path_join(catalog.folder, ""))));
+  }
   if (folder.has_file(kUnfinishedMarker)) {
     throw failure(printable(catalog.folder), ": holds ", kUnfinishedMarker,
                   ", so its save never finished; run that command again");
   }
 
+  if (named.empty()) named = configured_weights(storage, path, folder);
   const WeightSet set = choose_set(storage, path, folder, named, catalog);
   for (const char* name : {"config.json", "params.json"}) {
     if (folder.has_file(name) && (catalog.config_path.empty() || set.prefers_params_json)) {
@@ -104,6 +143,7 @@ Catalog open_catalog(Storage& storage, const std::string& path) {
     }
   }
   set.read(storage, catalog);
+  drop_repeats(catalog.skipped);
   if (std::ranges::all_of(catalog.shards, [](const auto& shard) { return shard.empty(); })) {
     throw failure(printable(path_join(catalog.folder, set.names.front())),
                   ": holds no tensors; pass the model's weights");

@@ -1,13 +1,18 @@
 #include "formats/pickle.h"
 
 #include <array>
+#include <bit>
 
 namespace tpload {
 namespace {
 
-// A state dict takes about 30 steps and 10 values for each tensor.
-constexpr int64_t kMostPickleSteps = 8'000'000;
-constexpr std::size_t kMostPickleValues = 1'500'000;
+/// Twice what real pickles take.
+constexpr int64_t kStepsPerValue = 6;
+
+Error oversized_pickle(int64_t limit, std::string_view what) {
+  return failure("its pickle is over tpload's limit of ", limit, ' ', what,
+                 "; save the weights alone, or in several files");
+}
 
 Error damaged_pickle(std::string_view cause) {
   return failure("its pickle ", cause, "; the file is damaged, or holds no state dict");
@@ -74,17 +79,18 @@ enum class Op : std::uint8_t {
 
 class Pickle::Machine {
  public:
-  Machine(Pickle& pickle, ByteCursor& cursor) : pickle_(pickle), in_(cursor) {}
+  Machine(Pickle& pickle, ByteCursor& cursor, int64_t most_values)
+      : pickle_(pickle), in_(cursor), most_values_(most_values) {}
 
   const PyValue* run() {
-    for (int64_t steps = 0; steps < kMostPickleSteps; ++steps) {
+    for (; steps_ < kStepsPerValue * most_values_; ++steps_) {
       const auto op = in_.get<Op>();
       if (op == Op::stop) return pop();
       if (!push_scalar(op) && !build_container(op) && !build_object(op) && !keep_books(op)) {
         throw damaged_pickle(cat("has the unknown opcode ", static_cast<int>(op)));
       }
     }
-    throw damaged_pickle(cat("takes over ", kMostPickleSteps, " steps"));
+    throw oversized_pickle(kStepsPerValue * most_values_, "steps");
   }
 
  private:
@@ -109,7 +115,7 @@ class Pickle::Machine {
       case Op::long4:
         return push_long(sized<std::uint32_t>());
       case Op::binfloat:
-        return push({.kind = Kind::other, .text = in_.take(8)});
+        return push({.kind = Kind::real, .text = in_.take(8)});
       case Op::short_binunicode:
       case Op::short_binbytes:
       case Op::short_binstring:
@@ -150,9 +156,10 @@ class Pickle::Machine {
       case Op::append:
         return extend(pop_last(1));
       case Op::setitem:
-        return extend(pop_last(2));
-      case Op::appends:
+        return set_items(pop_last(2));
       case Op::setitems:
+        return set_items(pop_to_mark());
+      case Op::appends:
       case Op::additems:
         return extend(pop_to_mark());
       default:
@@ -174,7 +181,9 @@ class Pickle::Machine {
       case Op::newobj:
       case Op::newobj_ex: {
         const auto parts = pop_last(op == Op::newobj_ex ? 3 : 2);
-        return push({.kind = Kind::call, .target = parts[0], .arguments = parts[1]});
+        push({.kind = Kind::call, .target = parts[0], .arguments = parts[1]});
+        if (top().callee() == "collections.OrderedDict") fill_ordered_dict();
+        return true;
       }
       case Op::build: {
         const PyValue* state = pop();
@@ -235,9 +244,7 @@ class Pickle::Machine {
   }
 
   bool push(PyValue value) {
-    if (pickle_.values_.size() == kMostPickleValues) {
-      throw damaged_pickle(cat("makes over ", kMostPickleValues, " values"));
-    }
+    if (std::ssize(pickle_.values_) == most_values_) throw oversized_pickle(most_values_, "values");
     stack_.push_back(&pickle_.values_.emplace_back(std::move(value)));
     return true;
   }
@@ -297,8 +304,24 @@ class Pickle::Machine {
     return true;
   }
 
+  bool set_items(const std::vector<const PyValue*>& items) {
+    if (top().kind == Kind::call) top().kind = Kind::keyed_call;
+    return extend(items);
+  }
+
+  /// Python 2 passes the members as a list of pairs; Python 3 sets them afterwards.
+  void fill_ordered_dict() {
+    set_items({});
+    if (top().arguments->items.empty()) return;
+    for (const PyValue* pair : top().argument(0).items) {
+      extend({&pair->item(0), &pair->item(1)});
+      steps_ += 2;
+    }
+  }
+
   void remember(std::size_t slot) {
-    if (slot > 2 * kMostPickleValues) throw damaged_pickle("remembers too many values");
+    if (static_cast<int64_t>(slot) > 2 * most_values_)
+      throw damaged_pickle("remembers too many values");
     if (slot >= memo_.size()) memo_.resize(slot + 1);
     memo_[slot] = &top();
   }
@@ -310,21 +333,30 @@ class Pickle::Machine {
 
   Pickle& pickle_;
   ByteCursor& in_;
+  int64_t most_values_;
+  int64_t steps_ = 0;
   std::vector<PyValue*> stack_;
   std::vector<std::size_t> marks_;
   std::vector<PyValue*> memo_;
   std::array<PyValue*, 256> small_integers_{};
 };
 
-Pickle::Pickle(ByteCursor& cursor) { root_ = Machine(*this, cursor).run(); }
-
-std::string_view PyValue::callee() const {
-  return kind == Kind::call && target->kind == Kind::global ? target->text : "";
+Pickle::Pickle(ByteCursor& cursor, int64_t most_values) {
+  root_ = Machine(*this, cursor, most_values).run();
 }
 
-bool PyValue::is_mapping() const {
-  return kind == Kind::dict || callee() == "collections.OrderedDict" ||
-         callee() == "collections.defaultdict";
+std::string_view PyValue::callee() const {
+  return target != nullptr && target->kind == Kind::global ? target->text : "";
+}
+
+bool PyValue::is_mapping() const { return kind == Kind::dict || kind == Kind::keyed_call; }
+
+std::optional<double> PyValue::real() const {
+  if (kind == Kind::integer) return static_cast<double>(number);
+  if (kind != Kind::real) return std::nullopt;
+  std::uint64_t bits = 0;
+  for (const char byte : text) bits = (bits << 8U) | static_cast<std::uint8_t>(byte);
+  return std::bit_cast<double>(bits);
 }
 
 const PyValue* PyValue::find(std::string_view key) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,8 +21,10 @@ struct PyValue {
     dict,        ///< `items`: a key, its value, and so on.
     global,      ///< `text`: "module.name".
     call,        ///< `target` was applied to `arguments`; then it got `items` and `state`.
+    keyed_call,  ///< The same, where `items` are as a dict's.
     persistent,  ///< `arguments` is its id.
-    other,       ///< A float, or an integer over 64 bits.
+    real,        ///< `text` holds its bytes.
+    other,       ///< An integer over 64 bits.
   };
 
   Kind kind = Kind::none;
@@ -35,8 +38,19 @@ struct PyValue {
   /// The name of what was called; empty if this is no call of a global.
   std::string_view callee() const;
 
-  /// A dict, an OrderedDict or a defaultdict.
+  /// A dict, or an object that was filled like one.
   bool is_mapping() const;
+
+  /// Calls `visit(key, value)` for each member of a mapping.
+  template <class Visit>
+  void each_member(const Visit& visit) const {
+    for (std::size_t i = 0; is_mapping() && i + 1 < items.size(); i += 2) {
+      visit(*items[i], *items[i + 1]);
+    }
+  }
+
+  /// Empty unless it is a float or an integer.
+  std::optional<double> real() const;
 
   /// The value under a string key of a mapping, or in an object's attributes; else null.
   const PyValue* find(std::string_view key) const;
@@ -57,8 +71,11 @@ class Pickle {
  public:
   static constexpr int64_t kLongest = 64 * kMiB;
 
+  /// A state dict takes about 10 for each tensor.
+  static constexpr int64_t kMostValues = 1'500'000;
+
   /// Takes one pickle off the cursor, whose bytes must outlive this.
-  explicit Pickle(ByteCursor& cursor);
+  explicit Pickle(ByteCursor& cursor, int64_t most_values = kMostValues);
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
 

@@ -8,6 +8,13 @@
 
 namespace tpload {
 
+inline constexpr const char* kDcpMetadata = ".metadata";
+inline constexpr const char* kMegatronTracker = "latest_checkpointed_iteration.txt";
+inline constexpr const char* kMegatronRankFile = "model_optim_rng.pt";
+
+/// A pattern for find_series(), as in model-00001-of-00005.safetensors.
+inline constexpr const char* kIndexedParts = "*-@-of-#.*";
+
 /// A Hugging Face index, and the files of whole tensors that it names.
 void read_indexed(Storage& storage, const std::string& index_name, Catalog& catalog);
 
@@ -17,5 +24,16 @@ void read_rank_files(Storage& storage, const std::vector<std::vector<std::string
 
 /// A folder that tpload saved.
 void read_saved(Storage& storage, Catalog& catalog);
+
+/// The step of a training run that Megatron's tracker file names.
+void read_tracked_step(Storage& storage, Catalog& catalog);
+
+/// The folder of one such step, from torch.distributed.checkpoint or from Megatron.
+void read_training_step(Storage& storage, const std::string& path, Catalog& catalog);
+
+bool is_megatron_rank_folder(const std::string& name);
+std::vector<std::string> megatron_rank_folders(const Entry& folder);
+void read_megatron(Storage& storage, const std::string& path,
+                   const std::vector<std::string>& rank_folders, Catalog& catalog);
 
 }  // namespace tpload

@@ -6,7 +6,20 @@
 namespace tpload {
 namespace {
 
-constexpr int kDeepestDict = 16;
+constexpr std::array<std::string_view, 14> kTrainingKeys{"optim",
+                                                         "optimizer",
+                                                         "optimizers",
+                                                         "optim_state",
+                                                         "optim_state_dict",
+                                                         "optimizer_state",
+                                                         "optimizer_states",
+                                                         "optimizer_state_dict",
+                                                         "chained",
+                                                         "scheduler",
+                                                         "lr_scheduler",
+                                                         "dataloader",
+                                                         "rng_state",
+                                                         "train_state"};
 
 struct StorageClass {
   std::string_view name;
@@ -112,12 +125,11 @@ class StateDictReader {
   }
 
  private:
-  /// A training checkpoint keeps the model under one of these keys, beside the optimizer's state.
   const PyValue& model_within(const PyValue& saved) {
     const PyValue* model = &saved;
     for (int depth = 0; depth < kDeepestDict; ++depth) {
       const PyValue* inner = nullptr;
-      for (const char* key : {"model", "state_dict", "model_state_dict", "module"}) {
+      for (const std::string_view key : kModelKeys) {
         const PyValue* found = model->find(key);
         if (inner == nullptr && found != nullptr && found->is_mapping()) inner = found;
       }
@@ -147,7 +159,7 @@ class StateDictReader {
     if (++entries_ > 2 * kMostTensorsInFile || (name_bytes_ += std::ssize(name)) > 32 * kMiB) {
       throw failure("holds too many entries; tpload's limit is ", kMostTensorsInFile, " tensors");
     }
-    const bool is_weight = !name.starts_with("optimizer") && !name.ends_with("_extra_state");
+    const bool is_weight = !is_training_state(name);
     if (const auto call = is_weight ? find_rebuild(value) : std::nullopt) {
       if (!names_.insert(name).second) throw failure("tensor ", in_quotes(name), " is there twice");
       contents_.add(name, within([&] { return "tensor " + in_quotes(name); },
@@ -160,8 +172,7 @@ class StateDictReader {
   }
 
   void skip(const std::string& name) {
-    constexpr std::size_t kMostListed = 10'000;
-    if (contents_.skipped.size() < kMostListed) contents_.skipped.push_back(name);
+    if (contents_.skipped.size() < kMostSkippedListed) contents_.skipped.push_back(name);
   }
 
   const StorageFinder& find_storage_;
@@ -172,6 +183,13 @@ class StateDictReader {
 };
 
 }  // namespace
+
+bool is_training_state(std::string_view name) {
+  std::string_view key = name.substr(0, name.find('.'));
+  key = key.substr(0, key.find_last_not_of("_0123456789") + 1);  // As in "optimizer_1".
+  return std::ranges::count(kTrainingKeys, key) > 0 ||
+         name.find("_extra_state") != std::string_view::npos;
+}
 
 std::optional<StorageId> storage_id(const PyValue& value) {
   if (value.kind != PyValue::Kind::persistent || value.argument(0).text != "storage") {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 
@@ -7,6 +8,15 @@
 #include "formats/pickle.h"
 
 namespace tpload {
+
+inline constexpr int kDeepestDict = 16;
+
+/// A training checkpoint keeps the model under one of these keys, beside the optimizer's state.
+inline constexpr std::array<std::string_view, 5> kModelKeys{
+    "model", "state_dict", "model_state_dict", "model_state", "module"};
+
+/// Whether a dotted name is that of an optimizer's state, or of the like.
+bool is_training_state(std::string_view name);
 
 /// How a pickle from torch.save refers to a block of data.
 struct StorageId {

@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "formats/state_dict.h"
 #include "formats/zip.h"
 
 namespace tpload {
@@ -21,7 +20,7 @@ Error missing_storage(std::string_view key) {
   return failure("its storage ", in_quotes(key), " is not in the file; copy or download it again");
 }
 
-FileContents read_zip_form(const File& file, Range extent) {
+void read_zip_form(const File& file, Range extent, const SavedVisitor& visit) {
   const ZipArchive zip(file, extent);
   constexpr std::string_view kPickleName = "data.pkl";
   const auto pickle_name = zip.name_ending(cat('/', kPickleName));
@@ -31,13 +30,15 @@ FileContents read_zip_form(const File& file, Range extent) {
     if (order->size() > 16 || file.read(*order) != "little") throw big_endian();
   }
   const Range where = zip.find(*pickle_name).value();
-  if (where.size() > Pickle::kLongest) throw failure("its pickle is over 64 MiB long");
+  if (where.size() > Pickle::kLongest) {
+    throw failure("its pickle is over tpload's limit of 64 MiB; save the weights alone");
+  }
   const std::string bytes = file.read(where);
   ByteCursor cursor(bytes, "pickle");
   const Pickle pickle(cursor);
 
   std::map<std::string_view, Range> located;
-  return read_state_dict(pickle.root(), [&](std::string_view key) {
+  visit(pickle.root(), [&](std::string_view key) {
     auto [known, fresh] = located.try_emplace(key);
     if (fresh) {
       const auto range = zip.find(top + "data/" + std::string(key));
@@ -49,7 +50,8 @@ FileContents read_zip_form(const File& file, Range extent) {
 }
 
 /// Five pickles, then each storage: its element count and its data. `head` must hold the pickles.
-FileContents read_plain_form(const File& file, Range extent, std::string_view head) {
+void read_plain_form(const File& file, Range extent, std::string_view head,
+                     const SavedVisitor& visit) {
   ByteCursor cursor(head, "pickle");
   const Pickle magic(cursor);
   const Pickle version(cursor);
@@ -75,7 +77,7 @@ FileContents read_plain_form(const File& file, Range extent, std::string_view he
     throw failure(end > extent.end ? "is cut short" : "is too long", ": its storages need ", end,
                   " bytes, and it has ", file.size(), "; copy or download it again");
   }
-  return read_state_dict(object.root(), [&](std::string_view key) {
+  visit(object.root(), [&](std::string_view key) {
     if (!located.contains(key)) throw missing_storage(key);
     return located.at(key);
   });
@@ -88,19 +90,32 @@ bool looks_like_torch_save(std::string_view start) {
          (start.starts_with('\x80') && start.find(kPlainMagic) != std::string_view::npos);
 }
 
-FileContents read_torch_save(const File& file, Range extent) {
+void visit_torch_save(const File& file, Range extent, const SavedVisitor& visit) {
   const auto head = [&](int64_t bytes) {
     return file.read({extent.begin, std::min(extent.end, extent.begin + bytes)});
   };
-  if (head(kZipMagic.size()) == kZipMagic) return read_zip_form(file, extent);
+  const std::string start = head(64);
+  if (start.starts_with(kZipMagic)) return read_zip_form(file, extent, visit);
+  if (!looks_like_torch_save(start)) {
+    throw failure("is not from torch.save: it starts with ", in_quotes(start.substr(0, 16)),
+                  "; copy or download it again");
+  }
   // Only parsing the pickles tells where they end.
   for (int64_t reach = kMiB;; reach *= 8) {
     try {
-      return read_plain_form(file, extent, head(reach));
+      return read_plain_form(file, extent, head(reach), visit);
     } catch (const ByteCursor::Exhausted&) {
       if (reach >= std::min(extent.size(), Pickle::kLongest)) throw;
     }
   }
+}
+
+FileContents read_torch_save(const File& file, Range extent) {
+  FileContents contents;
+  visit_torch_save(file, extent, [&](const PyValue& saved, const StorageFinder& find_storage) {
+    contents = read_state_dict(saved, find_storage);
+  });
+  return contents;
 }
 
 }  // namespace tpload

@@ -10,8 +10,11 @@
 namespace tpload {
 namespace {
 
-/// Names what a failed download tends to leave in a file's place.
-void reject_impostors(const File& file, std::string_view start) {
+std::string start_of(const File& file) {
+  return file.read({0, std::min<int64_t>(file.size(), 64)});
+}
+
+void reject_by_start(const File& file, std::string_view start) {
   if (file.size() == 0) throw failure("is empty; copy or download it again");
   if (start.starts_with("version https://git-lfs")) {
     throw failure("is a Git LFS pointer, not the weights; run `git lfs pull` in its folder");
@@ -27,6 +30,12 @@ void reject_impostors(const File& file, std::string_view start) {
                     "address, logged in if the model is gated");
     }
   }
+  for (const std::string_view reply : {"{\"error\"", "Entry not found", "Access to model"}) {
+    if (text.starts_with(reply)) {
+      throw failure("is a server's error message, not the weights: ", in_quotes(text),
+                    "; download it again, logged in if the model is gated");
+    }
+  }
   if (start.starts_with("GGUF")) {
     throw failure("is a GGUF file, which tpload does not read; get the model's safetensors");
   }
@@ -34,20 +43,26 @@ void reject_impostors(const File& file, std::string_view start) {
 
 }  // namespace
 
+void reject_impostors(const File& file) { reject_by_start(file, start_of(file)); }
+
+void check_tensor_name(std::string_view name) {
+  if (name.size() > kLongestTensorName) {
+    throw failure("a tensor's name is over ", kLongestTensorName, " bytes long");
+  }
+}
+
 void FileContents::add(std::string name, const View& view) {
   if (tensors.size() == kMostTensorsInFile) {
     throw failure("holds over ", kMostTensorsInFile,
                   " tensors, which is tpload's limit for a file");
   }
-  if (name.size() > kLongestTensorName) {
-    throw failure("a tensor's name is over ", kLongestTensorName, " bytes long");
-  }
+  check_tensor_name(name);
   tensors.push_back({std::move(name), view});
 }
 
 FileContents read_file_contents(const File& file) {
-  const std::string start = file.read({0, std::min<int64_t>(file.size(), 64)});
-  reject_impostors(file, start);
+  const std::string start = start_of(file);
+  reject_by_start(file, start);
   if (looks_like_torch_save(start)) return read_torch_save(file, {0, file.size()});
   if (looks_like_safetensors(start) || file.path().ends_with(".safetensors")) {
     return read_safetensors(file);
@@ -56,11 +71,9 @@ FileContents read_file_contents(const File& file) {
                 in_quotes(start.substr(0, 16)), "; copy or download it again");
 }
 
-std::vector<std::vector<StoredTensor>> read_weight_files(Storage& storage,
-                                                         const std::vector<std::string>& paths,
-                                                         Catalog& catalog) {
-  const std::vector<Parsed> parsed =
-      storage.parse_each(paths, [](const File& file) { return to_wire(read_file_contents(file)); });
+std::vector<std::string> parse_weight_files(Storage& storage, const std::vector<std::string>& paths,
+                                            Catalog& catalog, const Storage::Parser& parser) {
+  std::vector<Parsed> parsed = storage.parse_each(paths, parser);
   std::vector<std::string> errors;
   for (std::size_t i = 0; i < paths.size(); ++i) {
     if (!parsed[i].error.empty()) errors.push_back(printable(paths[i]) + ": " + parsed[i].error);
@@ -71,17 +84,35 @@ std::vector<std::vector<StoredTensor>> read_weight_files(Storage& storage,
                   join(errors, "\n  "));
   }
 
-  std::vector<std::vector<StoredTensor>> tensors(paths.size());
+  std::vector<std::string> results;
+  results.reserve(paths.size());
   for (std::size_t i = 0; i < paths.size(); ++i) {
-    auto contents = from_wire<FileContents>(parsed[i].result);
-    const int file = static_cast<int>(catalog.files.size());
     catalog.files.push_back({paths[i], parsed[i].size});
-    if (catalog.format.empty()) catalog.format = contents.format;
-    catalog.skipped.insert(catalog.skipped.end(), contents.skipped.begin(), contents.skipped.end());
-    tensors[i].reserve(contents.tensors.size());
-    for (auto& [name, view] : contents.tensors) {
-      tensors[i].push_back({std::move(name), view.dtype, view.box.shape, {{file, view}}});
-    }
+    results.push_back(std::move(parsed[i].result));
+  }
+  return results;
+}
+
+std::vector<StoredTensor> take_tensors(FileContents contents, int file, Catalog& catalog) {
+  if (catalog.format.empty()) catalog.format = contents.format;
+  std::ranges::move(contents.skipped, std::back_inserter(catalog.skipped));
+  std::vector<StoredTensor> tensors;
+  tensors.reserve(contents.tensors.size());
+  for (auto& [name, view] : contents.tensors) {
+    tensors.push_back({std::move(name), view.dtype, view.box.shape, {{file, view}}});
+  }
+  return tensors;
+}
+
+std::vector<std::vector<StoredTensor>> read_weight_files(Storage& storage,
+                                                         const std::vector<std::string>& paths,
+                                                         Catalog& catalog) {
+  const auto parser = [](const File& file) { return to_wire(read_file_contents(file)); };
+  int file = static_cast<int>(catalog.files.size());
+  std::vector<std::vector<StoredTensor>> tensors;
+  tensors.reserve(paths.size());
+  for (const std::string& result : parse_weight_files(storage, paths, catalog, parser)) {
+    tensors.push_back(take_tensors(from_wire<FileContents>(result), file++, catalog));
   }
   return tensors;
 }

@@ -1,12 +1,12 @@
 #include "formats/weight_sets.h"
 
 #include <array>
-#include <map>
 #include <set>
 
 #include "core/errors.h"
 #include "formats/manifest.h"
 #include "formats/readers.h"
+#include "formats/series.h"
 
 namespace tpload {
 namespace {
@@ -19,96 +19,84 @@ constexpr std::array<std::string_view, 4> kHuggingFaceNames{
 constexpr std::array<std::string_view, 3> kMistralNames{
     "consolidated.safetensors", "consolidated.safetensors.index.json", "consolidated.pth"};
 
-/// A format with a file for each tensor-parallel rank. The first number is the rank.
-struct RankFamily {
-  std::string_view format;
-  std::string_view pattern;
-};
+constexpr std::array<std::string_view, 5> kWeightEndings{".safetensors", ".bin", ".pt", ".pth",
+                                                         ".ckpt"};
 
-constexpr std::array<RankFamily, 1> kRankFamilies{{{"meta", "consolidated.#.pth"}}};
+/// What trainers leave beside the weights, under the same endings.
+constexpr std::array<std::string_view, 12> kTrainingFiles{
+    ".*",          "training_args*",  "optimizer*",     "scheduler*",
+    "rng_state*",  "scaler.pt",       "common.pt",      "*train_state.pt",
+    "*.other.pth", "*.optimizer.pth", "rank-specific*", "tokenizer*"};
 
 bool is_index(std::string_view name) {
-  return name.ends_with(".json") && name.find(".index.") != std::string_view::npos;
+  return name.ends_with(".json") && !name.starts_with('.') &&
+         std::ranges::any_of(kWeightEndings, [&](std::string_view ending) {
+           return name.find(std::string(ending) + ".index.") != std::string_view::npos;
+         });
 }
 
 bool is_weight_file(std::string_view name) {
-  for (const std::string_view other :
-       {".", "training_args", "optimizer", "scheduler", "rng_state"}) {
-    if (name.starts_with(other)) return false;
-  }
-  return name.ends_with(".safetensors") || name.ends_with(".bin") || name.ends_with(".pt") ||
-         name.ends_with(".pth") || name.ends_with(".ckpt");
+  return std::ranges::any_of(kWeightEndings, [&](auto end) { return name.ends_with(end); }) &&
+         std::ranges::none_of(kTrainingFiles, [&](auto it) { return matches_pattern(it, name); });
 }
 
-/// As in model-00001-of-00005.safetensors: a part of what an index describes.
-bool is_indexed_part(std::string_view name) {
-  const std::size_t dot = name.rfind('.');
-  constexpr std::string_view kNumbering = "-00001-of-00005";
-  return name.find("-of-") != std::string_view::npos && dot != std::string_view::npos &&
-         dot >= kNumbering.size() &&
-         match_numbers("-#-of-#", name.substr(dot - kNumbering.size(), kNumbering.size()));
+/// The same for an index and for its parts, wherever each of them puts a variant such as "fp16".
+std::set<std::string> naming_words(const std::string& name) {
+  const std::vector<std::string> components = split_text(name, '.');
+  std::set<std::string> words(components.begin(), components.end());
+  words.erase("index");
+  words.erase("json");
+  return words;
 }
 
-std::vector<std::vector<std::string>> files_by_rank(const RankFamily& family,
-                                                    const std::vector<std::string>& names,
-                                                    const std::string& folder) {
-  std::vector<std::vector<std::string>> ranks;
-  for (const std::string& name : names) {
-    const int64_t rank = match_numbers(family.pattern, name).value().front();
-    if (rank < std::ssize(ranks)) {
-      throw failure(printable(path_join(folder, name)), " and ", printable(ranks.back().front()),
-                    " are both shard ", rank, "; remove one");
-    }
-    if (rank > std::ssize(ranks)) {
-      std::string lacking(family.pattern);
-      lacking.replace(lacking.find('#'), 1, cat(ranks.size() < 10 ? "0" : "", ranks.size()));
-      throw failure(printable(path_join(folder, lacking)), ": is missing, though ", printable(name),
-                    " is there; copy or download it again");
-    }
-    ranks.push_back({name});
-  }
-  return ranks;
+bool has_index(const Series& parts, const Entry& folder) {
+  const auto words = naming_words(parts.before.substr(0, parts.before.size() - 1) +
+                                  parts.after.substr(parts.after.find('.')));
+  return std::ranges::any_of(folder.files, [&](const std::string& name) {
+    return is_index(name) && naming_words(name) == words;
+  });
 }
 
-std::optional<WeightSet> family_set(const RankFamily& family, const Entry& folder) {
-  WeightSet set{.conventional = true, .prefers_params_json = true};
-  for (const std::string& name : folder.files) {
-    if (match_numbers(family.pattern, name)) set.names.push_back(name);
-  }
-  if (set.names.empty()) return std::nullopt;
-  set.read = [family, names = set.names](Storage& storage, Catalog& catalog) {
-    catalog.format = family.format;
-    read_rank_files(storage, files_by_rank(family, names, catalog.folder), catalog);
+WeightSet unindexed_set(const Series& parts) {
+  const bool usual = (parts.before == "model-" || parts.before == "pytorch_model-") &&
+                     std::ranges::count(parts.after, '.') == 1;
+  return {parts.names, usual, parts.before.starts_with("consolidated"),
+          [parts](Storage& storage, Catalog& catalog) {
+            parts.check_complete(catalog.folder, {std::min<int64_t>(parts.number(0), 1),
+                                                  parts.stated_count().value_or(0) + 1});
+            read_rank_files(storage, {parts.names}, catalog);
+          }};
+}
+
+std::vector<std::string> names_like(const std::vector<std::string>& names,
+                                    std::string_view pattern) {
+  std::vector<std::string> found;
+  std::ranges::copy_if(names, std::back_inserter(found),
+                       [&](const std::string& name) { return matches_pattern(pattern, name); });
+  return found;
+}
+
+/// A set whose files the one named `key` describes.
+WeightSet described_set(const char* key, std::vector<std::string> files,
+                        void (*read)(Storage&, Catalog&)) {
+  files.insert(files.begin(), key);
+  return {std::move(files), true, false, read};
+}
+
+void add_training_sets(const Entry& folder, std::vector<WeightSet>& sets) {
+  const auto iteration = [](Storage& storage, Catalog& catalog) {
+    read_training_step(storage, catalog.folder, catalog);
   };
-  return set;
-}
-
-WeightSet saved_set(const Entry& folder) {
-  WeightSet set{{kManifestName}, true, false, read_saved};
-  for (const std::string& name : folder.files) {
-    if (match_numbers("model-rank-#-part-#.safetensors", name)) set.names.push_back(name);
+  if (folder.has_file(kMegatronTracker)) {
+    sets.push_back(described_set(kMegatronTracker, {}, read_tracked_step));
+  } else if (folder.has_file(kDcpMetadata) || !names_like(folder.files, "*.distcp").empty()) {
+    sets.push_back(described_set(kDcpMetadata, names_like(folder.files, "*.distcp"), iteration));
+  } else if (const auto ranks = megatron_rank_folders(folder); !ranks.empty()) {
+    sets.push_back({ranks, true, false, iteration});
   }
-  return set;
 }
 
 }  // namespace
-
-std::optional<std::vector<int64_t>> match_numbers(std::string_view pattern, std::string_view name) {
-  std::vector<int64_t> numbers;
-  for (const char expected : pattern) {
-    std::size_t length = 1;
-    if (expected == '#') {
-      length = std::min(name.find_first_not_of("0123456789"), name.size());
-      const auto number = parse_integer(name.substr(0, length));
-      if (!number) return std::nullopt;
-      numbers.push_back(*number);
-    } else if (!name.starts_with(expected)) {
-      return std::nullopt;
-    }
-    name.remove_prefix(length);
-  }
-  return name.empty() ? std::optional(numbers) : std::nullopt;
-}
 
 WeightSet lone_weight_set(const std::string& name) {
   return {
@@ -127,18 +115,24 @@ std::vector<WeightSet> find_weight_sets(const Entry& folder) {
       sets.back().conventional = true;
     }
   };
-  if (folder.has_file(kManifestName)) sets.push_back(saved_set(folder));
-  add_named(kHuggingFaceNames);
-  for (const RankFamily& family : kRankFamilies) {
-    if (auto set = family_set(family, folder)) sets.push_back(std::move(*set));
+  if (folder.has_file(kManifestName)) {
+    sets.push_back(described_set(
+        kManifestName, names_like(folder.files, "model-rank-#-part-#.safetensors"), read_saved));
   }
+  add_named(kHuggingFaceNames);
+  std::ranges::move(find_rank_sets(folder), std::back_inserter(sets));
+  add_training_sets(folder, sets);
   add_named(kMistralNames);
 
   std::set<std::string> claimed;
   for (const WeightSet& set : sets) claimed.insert(set.names.begin(), set.names.end());
+  for (const Series& parts : find_series(folder.files, kIndexedParts)) {
+    if (!is_weight_file(parts.names.front()) || claimed.contains(parts.names.front())) continue;
+    claimed.insert(parts.names.begin(), parts.names.end());
+    if (!has_index(parts, folder)) sets.push_back(unindexed_set(parts));
+  }
   for (const std::string& name : folder.files) {
-    if (!claimed.contains(name) &&
-        (is_index(name) || (is_weight_file(name) && !is_indexed_part(name)))) {
+    if (!claimed.contains(name) && (is_index(name) || is_weight_file(name))) {
       sets.push_back(lone_weight_set(name));
     }
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "formats/catalog.h"
+#include "formats/series.h"
 #include "io/storage.h"
 
 namespace tpload {
@@ -24,10 +25,10 @@ struct WeightSet {
 /// The sets in a folder, the preferred one first. docs/formats.md gives the rule.
 std::vector<WeightSet> find_weight_sets(const Entry& folder);
 
+/// Those of the formats that have files for each tensor-parallel rank, side by side.
+std::vector<WeightSet> find_rank_sets(const Entry& folder);
+
 /// An index or a single file, whatever lies beside it.
 WeightSet lone_weight_set(const std::string& name);
-
-/// The numbers in `name`, if it matches a pattern in which '#' stands for a run of digits.
-std::optional<std::vector<int64_t>> match_numbers(std::string_view pattern, std::string_view name);
 
 }  // namespace tpload
