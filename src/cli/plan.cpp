@@ -1,12 +1,156 @@
+#include <iostream>
+#include <set>
+
+#include "cli/console.h"
 #include "cli/subcommand.h"
-#include "core/errors.h"
+#include "cli/table.h"
+#include "core/byte_size.h"
+#include "core/text.h"
+#include "planning/forecast.h"
 
 namespace tpload {
+namespace {
+
+constexpr int64_t kMemoryBarWidth = 24;
+
+std::string memory_bar(int64_t bytes, int64_t full) {
+  const int64_t filled =
+      std::min(kMemoryBarWidth, ceil_div(bytes, std::max<int64_t>(full / kMemoryBarWidth, 1)));
+  return '[' + std::string(filled, '#') + std::string(kMemoryBarWidth - filled, '.') + ']';
+}
+
+/// "model.layers.3-7" for a run of numbered modules.
+std::string modules_on(const DeviceMap& map, const MapDevice& device) {
+  std::vector<std::string> runs;
+  std::string first;
+  std::string next;
+  for (const auto& [module, where] : map) {
+    if (where != device) continue;
+    const std::size_t start = module.rfind('.') + 1;
+    const auto number = parse_integer(module.substr(start));
+    if (number && module == next) {
+      runs.back() = cat(first, '-', *number);
+    } else {
+      first = runs.emplace_back(module.empty() ? "the whole model" : printable(module));
+    }
+    next = number && *number < INT64_MAX ? cat(module.substr(0, start), *number + 1) : "";
+  }
+  if (runs.size() > 1 && runs.front() == "the whole model") runs.front() = "all the rest";
+  return join(runs, ", ", 6);
+}
+
+/// Without a budget, a bar is drawn against the fullest device.
+Table memory_table(const LoadPlan& plan) {
+  int64_t fullest = 0;
+  for (const DevicePlan& device : plan.devices) fullest = std::max(fullest, device.bytes);
+  Table table{{"device", "memory of a rank", "holds", "budget", "modules"}};
+  for (const auto& [device, bytes, budget] : plan.devices) {
+    const int* stage = std::get_if<int>(&device);
+    table.push_back({stage != nullptr ? cat("stage ", *stage) : std::get<std::string>(device),
+                     memory_bar(bytes, budget.value_or(fullest)), format_byte_size(bytes),
+                     budget ? format_byte_size(*budget) : "-",
+                     modules_on(plan.device_map, device)});
+  }
+  return table;
+}
+
+std::string dtypes_held(const Forecast& forecast, const Options& options) {
+  std::map<DType, int64_t> counts;
+  for (const PlacedTensor& tensor : forecast.placement.tensors) ++counts[tensor.dtype];
+  std::vector<std::string> parts;
+  if (const auto dtype = forecast.placement.model_dtype) {
+    parts.push_back(cat(
+        *dtype, " (", options.dtype == "auto" ? forecast.checkpoint.dtype_source : "--dtype", ")"));
+    counts.erase(*dtype);
+  }
+  for (const auto& [dtype, count] : counts) {
+    parts.push_back(cat(counted(count, "tensor"), " in ", dtype));
+  }
+  return join(parts, "; ");
+}
+
+/// No file records the order inside a fused tensor, so the plan says which one it takes.
+void add_fused_orders(const Checkpoint& checkpoint, Table& table) {
+  std::set<std::string> shown;
+  const auto show = [&](const std::string& name, const std::vector<std::string>& parts,
+                        bool interleaved) {
+    const std::string order = cat(printable(join(parts, " | ")), ", ",
+                                  interleaved ? "interleaved by KV group" : "one after another");
+    if (parts.size() > 1 && shown.insert(order).second) {
+      table.push_back({"fused", cat(printable(name), ": ", order)});
+    }
+  };
+  const auto& layouts = checkpoint.model->architecture.layouts;
+  if (const auto layout = layouts.find(checkpoint.layout); layout != layouts.end()) {
+    for (const LayoutSpec::Entry& entry : layout->second.entries) {
+      std::vector<std::string> parts;
+      for (const NamePattern& source : entry.sources) parts.push_back(source.components().back());
+      show(join(entry.name.components(), "."), parts, entry.interleaved);
+    }
+  }
+  for (const LogicalTensor& tensor : checkpoint.tensors) {
+    const auto& split = tensor.rule < 0 ? nullptr : checkpoint.model->tensors[tensor.rule].split;
+    if (!split || split->sections.size() < 2) continue;
+    std::vector<std::string> parts;
+    for (const Split& section : split->sections) parts.push_back(section.name);
+    show(tensor.name, parts, false);
+  }
+}
+
+Table plan_summary(const Forecast& forecast, const Options& options) {
+  const auto& [checkpoint, placement, plan] = forecast;
+  const Mesh& mesh = placement.mesh;
+  int64_t total_read = 0;
+  int64_t most_read = 0;
+  for (const RankPlan& rank : plan.ranks) {
+    total_read += rank.bytes_read;
+    most_read = std::max(most_read, rank.bytes_read);
+  }
+  Table table{
+      {"model",
+       cat(checkpoint.model ? printable(checkpoint.model->architecture.name) : "no architecture",
+           ", ", counted(std::ssize(checkpoint.tensors), "tensor"),
+           checkpoint.model ? ", " + printable(checkpoint.layout) + " layout" : "")},
+      {"dtype", dtypes_held(forecast, options)},
+      {"mesh", mesh.size() == 1 ? "one process"
+                                : cat("tp ", mesh.tp, " x pp ", mesh.pp, " x dp ", mesh.dp, ", ",
+                                      mesh.size(), " ranks")},
+      {"reads",
+       format_byte_size(total_read) +
+           (mesh.size() > 1 ? ", at most " + format_byte_size(most_read) + " by a rank" : "")}};
+  if (options.reserve > 0) {
+    table.push_back({"reserve", format_byte_size(options.reserve) + " beside each stage's budget"});
+  }
+  if (checkpoint.model) add_fused_orders(checkpoint, table);
+  return table;
+}
+
+void run_plan(const Command& command) {
+  const Forecast forecast = make_forecast(command.checkpoint, command.options);
+  for (const std::string& warning : forecast.plan.warnings) print_warning(warning);
+  if (command.flag("json")) {
+    std::cout << to_json(forecast.plan);
+  } else {
+    std::cout << format_table(plan_summary(forecast, command.options)) << '\n'
+              << format_table(memory_table(forecast.plan));
+  }
+}
+
+}  // namespace
 
 Subcommand plan_subcommand() {
   return {.name = "plan",
-          .takes = [](const OptionSpec&) { return false; },
-          .run_alone = [](const Command&) { throw refusal("plan is not built yet"); }};
+          .purpose = "Show whether a model fits and where each part goes, without loading it",
+          .examples =
+              "  tpload plan Llama-3.1-405B/ --tp 8 --pp 2\n"
+              "  tpload plan config.json --device-map auto --max-memory 0=22GiB,cpu=60GiB --json\n",
+          .takes =
+              [](const OptionSpec& spec) {
+                return spec.group != OptionSpec::Group::run || spec.name == "exchange" ||
+                       spec.name == "staging";
+              },
+          .own_options = {{"json", "", "Print JSON"}},
+          .run_alone = run_plan};
 }
 
 }  // namespace tpload

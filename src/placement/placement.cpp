@@ -3,11 +3,60 @@
 #include "core/errors.h"
 #include "placement/division.h"
 #include "placement/dtype_policy.h"
+#include "placement/fit.h"
+#include "placement/homes.h"
 
 namespace tpload {
-bool Placement::holds(int rank, std::size_t tensor) const {
-  return std::ranges::binary_search(tensors[tensor].stages, mesh.stage_of(rank)) &&
-         tensors[tensor].slicing->is_held_by(mesh.tp_index_of(rank));
+namespace {
+
+constexpr int64_t kLargestMesh = 1 << 20;
+
+void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
+  const int64_t needed = int64_t{mesh.tp} * mesh.pp * mesh.dp;
+  const std::string sizes =
+      cat("tp ", mesh.tp, mesh.pp > 1 ? cat(" x pp ", mesh.pp) : "", " x dp ", mesh.dp);
+  if (ranks && needed != *ranks) {
+    throw refusal(sizes, " needs ", counted(needed, "rank"), ", but the job has ", *ranks,
+                  "; start it with `mpirun -np ", needed, "`, or change the mesh",
+                  *ranks == 1 && needed == mesh.pp
+                      ? ". For one process to hold the stages, drop --pp and give --max-memory"
+                      : "");
+  }
+  if (needed > kLargestMesh) throw refusal(sizes, " is over ", kLargestMesh, " ranks");
+}
+
+void require_no_empty_stage(const Placement& placement) {
+  std::vector<bool> is_used(placement.mesh.pp);
+  for (const PlacedTensor& tensor : placement.tensors) {
+    for (const int stage : tensor.stages) is_used[stage] = true;
+  }
+  const auto empty = std::find(is_used.begin(), is_used.end(), false);
+  if (empty == is_used.end()) return;
+  throw refusal("stage ", empty - is_used.begin(), " would be empty; give it a module in the map ",
+                "or room in --max-memory, or use fewer stages");
+}
+
+/// Most loads have one stage and no map, and need not know the modules.
+bool is_plain(const Mesh& mesh, const Options& options, const MapRequest& request) {
+  return mesh.pp == 1 && request.strategy == MapRequest::Strategy::even && !request.budgets &&
+         options.no_split.empty();
+}
+
+}  // namespace
+
+bool Placement::holds(int rank, std::size_t tensor) const { return home(rank, tensor).has_value(); }
+
+std::optional<Home> Placement::home(int rank, std::size_t tensor) const {
+  const PlacedTensor& placed = tensors[tensor];
+  const auto stage = std::ranges::find(placed.stages, mesh.stage_of(rank));
+  if (stage == placed.stages.end() || !placed.slicing->is_held_by(mesh.tp_index_of(rank))) {
+    return std::nullopt;
+  }
+  return placed.homes[stage - placed.stages.begin()];
+}
+
+bool Placement::offloads() const {
+  return std::ranges::any_of(tensors, [](const auto& one) { return !one.names_on_disk.empty(); });
 }
 
 int64_t Placement::bytes_placed(int rank) const {
@@ -18,25 +67,41 @@ int64_t Placement::bytes_placed(int rank) const {
   return bytes;
 }
 
-Mesh mesh_for_job(const Options& options, int ranks) {
-  const Mesh mesh{options.tp.value_or(std::max(1, ranks / options.dp)), 1, options.dp};
-  const int64_t needed = int64_t{mesh.tp} * mesh.pp * mesh.dp;
-  if (needed != ranks) {
-    throw refusal("tp ", mesh.tp, " x dp ", mesh.dp, " needs ", counted(needed, "rank"),
-                  ", but the job has ", ranks, "; start it with `mpirun -np ", needed,
-                  "`, or change the mesh");
+Mesh choose_mesh(const Options& options, std::optional<int> ranks, MapRequest& request) {
+  request.one_process =
+      ranks.value_or(1) == 1 && !options.pp && options.tp.value_or(1) == 1 && options.dp == 1;
+  if (request.one_process) return {};
+  const int stages = options.pp.value_or(request.stages_named());
+  if (request.stages_named() > stages) {
+    throw refusal("--max-memory or the device map names stage ", request.stages_named() - 1,
+                  ", but --pp ", stages, " ends at stage ", stages - 1, "; change one of them");
   }
+  const Mesh mesh{options.tp.value_or(std::max(1, ranks.value_or(1) / options.dp / stages)), stages,
+                  options.dp};
+  require_ranks(mesh, ranks);
   return mesh;
 }
 
-Placement place(const Checkpoint& checkpoint, const Mesh& mesh, const Options& options) {
+Placement place(const Checkpoint& checkpoint, const Mesh& mesh, const Options& options,
+                const MapRequest& request) {
   const DTypePolicy policy(checkpoint, options);
   Placement placement{mesh, policy.model_dtype()};
   placement.tensors.reserve(checkpoint.tensors.size());
   const auto slicings = divide_tensors(checkpoint, mesh.tp, options);
   for (std::size_t i = 0; i < slicings.size(); ++i) {
-    placement.tensors.push_back({policy.of(checkpoint.tensors[i]), slicings[i], {0}});
+    placement.tensors.push_back({policy.of(checkpoint.tensors[i]), slicings[i], {0}, {Home()}});
   }
+  if (is_plain(mesh, options, request)) {
+    placement.device_map = {{"", 0}};
+    int64_t& fullest = placement.usage[Home()];
+    for (int rank = 0; rank < mesh.tp; ++rank) {
+      fullest = std::max(fullest, placement.bytes_placed(rank));
+    }
+    return placement;
+  }
+  assign_homes(build_module_tree(checkpoint, placement, options), request, options, placement);
+  require_fit(checkpoint, placement, options, request);
+  require_no_empty_stage(placement);
   return placement;
 }
 

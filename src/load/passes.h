@@ -1,0 +1,26 @@
+#pragma once
+
+#include "placement/placement.h"
+#include "plan/request.h"
+
+namespace tpload {
+
+/// The tensors that go to one memory of each rank. A load runs its passes one after another.
+struct Pass {
+  struct Slot {
+    std::size_t tensor = 0;
+    std::vector<int> stages;
+  };
+
+  /// In a job, stage 0 stands for every rank's own.
+  Home home;
+  std::vector<Slot> slots;
+
+  /// They borrow from this, and from both arguments.
+  std::vector<Demand> demands(const Checkpoint& checkpoint, const Placement& placement) const;
+};
+
+/// In the order of their homes, so the disk's is last. None is empty.
+std::vector<Pass> passes_of(const Placement& placement);
+
+}  // namespace tpload

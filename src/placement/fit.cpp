@@ -1,0 +1,102 @@
+#include "placement/fit.h"
+
+#include "core/byte_size.h"
+#include "core/errors.h"
+#include "placement/division.h"
+#include "placement/pipeline_map.h"
+
+namespace tpload {
+namespace {
+
+constexpr int kLargestSuggestedTp = 64;
+
+/// Beyond this, a tp group usually spans hosts, and a stage more is the better choice.
+constexpr int kLargestPreferredTp = 8;
+
+std::string exact_size(int64_t bytes) {
+  return format_byte_size(bytes) + (bytes < kKiB ? "" : cat(" (", bytes, " bytes)"));
+}
+
+std::optional<Mesh> smallest_mesh(const Checkpoint& checkpoint, Placement trial,
+                                  const Options& options, int64_t budget) {
+  std::optional<Mesh> best;
+  for (const int tp : workable_tp_sizes(checkpoint, options, kLargestSuggestedTp)) {
+    if (best && tp > best->size()) break;
+    trial.mesh.tp = tp;
+    const auto slicings = divide_tensors(checkpoint, tp, options);
+    for (std::size_t i = 0; i < slicings.size(); ++i) trial.tensors[i].slicing = slicings[i];
+    const auto stages = fewest_stages(build_module_tree(checkpoint, trial, options), budget);
+    if (!stages) continue;
+    const Mesh mesh{tp, *stages};
+    const int to_beat = best ? best->size() + (tp <= kLargestPreferredTp ? 1 : 0) : INT32_MAX;
+    if (mesh.size() < to_beat) best = mesh;
+  }
+  return best;
+}
+
+std::string mesh_advice(const Checkpoint& checkpoint, const Placement& placement,
+                        const Options& options, const Budgets& budgets) {
+  int64_t budget = 0;
+  for (const auto& [home, bytes] : budgets) {
+    if (home.is_stage() || budget == 0) budget = std::max(budget, bytes);
+  }
+  const std::string room = cat("With ", format_byte_size(budget), " for each rank, ");
+  const std::optional<Mesh> mesh = smallest_mesh(checkpoint, placement, options, budget);
+  if (!mesh) return room + "no mesh fits, as one module alone is larger";
+  return cat(room, "the smallest mesh that fits is --tp ", mesh->tp, " --pp ", mesh->pp,
+             mesh->pp > 1 ? " with --device-map auto" : "",
+             mesh->size() == 1 ? " without --device-map" : "");
+}
+
+/// Empty if there is none.
+std::string shortfall(const Placement& placement, const Options& options, const MapRequest& request,
+                      const Budgets& budgets) {
+  for (const auto& [home, bytes] : placement.usage) {
+    const int64_t budget = budgets.contains(home) ? budgets.at(home) : 0;
+    if (bytes <= budget || (home == Home::disk() && !request.fills_budgets())) continue;
+    if (home != Home::disk()) {
+      return cat(home.label(), " needs ", format_byte_size(bytes), " of memory and has ",
+                 format_byte_size(budget), options.max_memory.empty() ? " free" : "",
+                 options.reserve > 0 && home.is_stage() ? " beside the reserve" : "", ", so it is ",
+                 exact_size(bytes - budget), " short");
+    }
+    if (options.offload_dir.empty()) {
+      return cat("its memory budgets are ", exact_size(bytes), " short");
+    }
+  }
+  return "";
+}
+
+/// A tensor's name becomes a file's, and accelerate reads that file with NumPy.
+void require_offloadable(const PlacedTensor& tensor) {
+  for (const std::string& name : tensor.names_on_disk) {
+    const bool is_file_name = name.find('/') == std::string::npos && printable(name) == name;
+    if (is_file_name && !info(tensor.dtype).safetensors_name.starts_with("F8") &&
+        tensor.dtype != DType::float4_e2m1fn_x2) {
+      continue;
+    }
+    throw refusal("tensor ", in_quotes(name), " cannot go to disk: ",
+                  is_file_name ? cat("an offload folder cannot hold ", tensor.dtype)
+                               : "its name is unfit for a file",
+                  "; give it room in a stage or on cpu");
+  }
+}
+
+}  // namespace
+
+void require_fit(const Checkpoint& checkpoint, const Placement& placement, const Options& options,
+                 const MapRequest& request) {
+  if (!request.fills_budgets() && options.offload_dir.empty() && placement.offloads()) {
+    throw refusal("--device-map puts modules on disk; give them a folder with --offload-dir");
+  }
+  if (!options.offload_dir.empty()) std::ranges::for_each(placement.tensors, require_offloadable);
+  if (!request.budgets) return;
+  const std::string lack = shortfall(placement, options, request, *request.budgets);
+  if (lack.empty()) return;
+  throw refusal("the model does not fit: ", lack, ". ",
+                mesh_advice(checkpoint, placement, options, *request.budgets), ". To offload, ",
+                request.fills_budgets() ? "" : "use --device-map auto, and ",
+                "give cpu a budget in --max-memory or name an --offload-dir");
+}
+
+}  // namespace tpload

@@ -1,0 +1,181 @@
+#include "placement/homes.h"
+
+#include <set>
+
+#include "core/errors.h"
+#include "placement/pipeline_map.h"
+#include "placement/process_map.h"
+
+namespace tpload {
+namespace {
+
+Assignment given_assignment(const ModuleTree& tree, const std::map<std::string, Home>& given) {
+  Assignment assignment(tree.nodes.size());
+  std::map<std::string, Home> unknown = given;
+  for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
+    const auto entry = given.find(tree.nodes[node].name);
+    if (entry == given.end()) continue;
+    assignment[node] = entry->second;
+    unknown.erase(entry->first);
+  }
+  if (unknown.empty()) return assignment;
+  std::vector<std::string> names;
+  names.reserve(tree.nodes.size());
+  for (const ModuleTree::Node& node : tree.nodes) names.push_back(node.name);
+  throw refusal("--device-map: the model has no module ", in_quotes(unknown.begin()->first),
+                suggest(unknown.begin()->first, std::move(names)));
+}
+
+/// A job's stages all take layers. Of a lone process's, only those with a budget do.
+std::vector<Home> homes_to_deal(const MapRequest& request, const Mesh& mesh) {
+  std::vector<Home> homes;
+  if (request.budgets && mesh.pp == 1) {
+    for (const auto& [home, bytes] : *request.budgets) {
+      if (home.is_stage() ? bytes > 0 : request.budgets->size() == 1) homes.push_back(home);
+    }
+  }
+  if (!homes.empty()) return homes;
+  for (int stage = 0; stage < mesh.pp; ++stage) homes.push_back(Home::of_stage(stage));
+  return homes;
+}
+
+Assignment assignment_by_memory(const ModuleTree& tree, const MapRequest& request, const Mesh& mesh,
+                                const Options& options) {
+  using enum MapRequest::Strategy;
+  Budgets budgets = request.budgets.value_or(Budgets());
+  for (int stage = 0; !request.budgets && stage < mesh.pp; ++stage) {
+    budgets[Home::of_stage(stage)] = INT64_MAX;
+  }
+  const bool fits_whole = budgets.contains({}) && tree.nodes[0].bytes.max() <= budgets.at({});
+  if (mesh.pp > 1 || (mesh.tp > 1 && fits_whole)) {
+    return cut_by_memory(tree, mesh.pp, budgets, request.strategy,
+                         budgets.contains(Home::cpu()) || !options.offload_dir.empty());
+  }
+  if (request.strategy == sequential) return fill_in_order(tree, budgets);
+  return fill_in_order(tree, balanced_budgets(tree, budgets, request.strategy == balanced_low_0));
+}
+
+/// Replaces two or more entries that agree by one for the module that they are in.
+void merge_entries(const ModuleTree& tree, int node, Assignment& assignment) {
+  const std::span entries(assignment.begin() + node, assignment.begin() + tree.nodes[node].end);
+  std::set<Home> homes;
+  int count = 0;
+  for (const std::optional<Home>& entry : entries) {
+    if (entry) homes.insert(*entry);
+    count += entry ? 1 : 0;
+  }
+  if (count < 2) return;
+  if (homes.size() > 1) {
+    for (const int child : tree.nodes[node].children) merge_entries(tree, child, assignment);
+    return;
+  }
+  std::ranges::fill(entries, std::nullopt);
+  assignment[node] = *homes.begin();
+}
+
+Assignment choose_assignment(const ModuleTree& tree, const MapRequest& request, const Mesh& mesh,
+                             const Options& options) {
+  if (request.strategy == MapRequest::Strategy::given) return given_assignment(tree, request.given);
+  Assignment assignment = request.fills_budgets()
+                              ? assignment_by_memory(tree, request, mesh, options)
+                              : deal_layers(tree, homes_to_deal(request, mesh));
+  merge_entries(tree, 0, assignment);
+  return assignment;
+}
+
+/// Every node's home. A map need not name the buffers that a model makes itself: they are counted
+/// beside the tensor before them.
+std::vector<Home> inherited_homes(const ModuleTree& tree, Assignment assignment) {
+  std::vector<Home> homes;
+  std::vector<std::string> homeless;
+  Home latest;
+  for (std::size_t i = 0; i < tree.nodes.size(); ++i) {
+    const ModuleTree::Node& node = tree.nodes[i];
+    if (!assignment[i] && node.parent >= 0) assignment[i] = assignment[node.parent];
+    if (!assignment[i] && node.tensor >= 0) homeless.push_back(in_quotes(node.name));
+    homes.push_back(assignment[i].value_or(latest));
+    if (node.tensor >= 0) latest = homes.back();
+  }
+  if (homeless.empty()) return homes;
+  throw refusal("--device-map gives no device to ", join(homeless, ", ", 3),
+                "; add their modules, or \"\" for all the rest");
+}
+
+class MapFollower {
+ public:
+  MapFollower(const ModuleTree& tree, const MapRequest& request, Assignment assignment,
+              Placement& placement)
+      : tree_(tree),
+        request_(request),
+        placement_(placement),
+        assignment_(std::move(assignment)),
+        homes_(inherited_homes(tree, assignment_)) {}
+
+  void follow() {
+    for (int tensor = 0; tensor < std::ssize(placement_.tensors); ++tensor) house(tensor);
+    for (std::size_t i = 0; i < tree_.nodes.size(); ++i) {
+      const ModuleTree::Node& node = tree_.nodes[i];
+      if (node.kind == ModuleTree::Node::Kind::computed) charge(homes_[i], node.bytes);
+      if (const std::optional<Home>& home = assignment_[i]) {
+        placement_.device_map.emplace_back(node.name, home->device());
+      }
+    }
+    for (const auto& [home, bytes] : usage_) placement_.usage[home] = bytes.max();
+  }
+
+ private:
+  int mesh_stage(Home home) const {
+    return home.is_stage() && !request_.one_process ? home.stage : placement_.mesh.pp - 1;
+  }
+
+  void charge(Home home, const RankBytes& bytes) {
+    usage_.try_emplace(home, tree_.no_bytes()).first->second += bytes;
+  }
+
+  /// A rank holds a tied tensor once, where the first of its names is.
+  void house(int tensor) {
+    PlacedTensor& placed = placement_.tensors[tensor];
+    std::map<int, int> first_name_in;
+    for (const int node : tree_.names_of[tensor]) {
+      const int first = first_name_in.try_emplace(mesh_stage(homes_[node]), node).first->second;
+      if (homes_[node] != homes_[first]) move_beside(node, first);
+      if (homes_[node] == Home::disk()) placed.names_on_disk.push_back(tree_.nodes[node].name);
+    }
+    placed.stages.clear();
+    placed.homes.clear();
+    for (const auto& [stage, node] : first_name_in) {
+      placed.stages.push_back(stage);
+      placed.homes.push_back(homes_[node]);
+      charge(homes_[node], tree_.tensor_bytes(tensor));
+    }
+  }
+
+  void move_beside(int node, int first) {
+    if (request_.strategy == MapRequest::Strategy::given) {
+      placement_.warnings.push_back(
+          cat(in_quotes(tree_.nodes[node].name), " is tied to ", in_quotes(tree_.nodes[first].name),
+              ", so it goes to ", homes_[first].label(), " and not to ", homes_[node].label()));
+    }
+    homes_[node] = homes_[first];
+    const int module = tree_.nodes[node].parent;
+    const bool is_alone = tree_.nodes[module].children.size() == 1 && !assignment_[node];
+    assignment_[is_alone ? module : node] = homes_[first];
+  }
+
+  const ModuleTree& tree_;
+  const MapRequest& request_;
+  Placement& placement_;
+  Assignment assignment_;
+  std::vector<Home> homes_;  ///< By node.
+  std::map<Home, RankBytes> usage_;
+};
+
+}  // namespace
+
+void assign_homes(const ModuleTree& tree, const MapRequest& request, const Options& options,
+                  Placement& placement) {
+  Assignment assignment = choose_assignment(tree, request, placement.mesh, options);
+  MapFollower(tree, request, std::move(assignment), placement).follow();
+}
+
+}  // namespace tpload

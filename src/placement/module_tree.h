@@ -1,0 +1,58 @@
+#pragma once
+
+#include <valarray>
+
+#include "placement/placement.h"
+
+namespace tpload {
+
+/// Bytes on each rank of a tp group.
+using RankBytes = std::valarray<int64_t>;
+
+/// A model's modules and tensors with the bytes that they will take, under the names that a device
+/// map uses.
+struct ModuleTree {
+  struct Node {
+    /// In the order in which a module registers them.
+    enum class Kind : std::uint8_t { stored, module, computed };
+
+    std::string name;
+    Kind kind = Kind::module;
+    int tensor = -1;  ///< For a stored one, its index in the checkpoint.
+    int parent = -1;
+    int end = 0;  ///< The nodes under it run from its own number up to this one.
+    std::vector<int> children;
+
+    std::string class_name;  ///< Set for a layer, and for a module that stays whole.
+    bool is_layer = false;   ///< One of the repeated blocks that stages are dealt.
+    bool no_split = false;   ///< It is of a class that stays on one device.
+    bool has_modules = false;
+
+    RankBytes bytes;  ///< Of all that is under it. A tie counts under its first name alone.
+
+    bool is_splittable() const { return has_modules && !no_split; }
+  };
+
+  std::vector<Node> nodes;                 ///< Parents first, in the order of registration.
+  std::vector<std::vector<int>> names_of;  ///< For each tensor, its nodes in order.
+  int tp = 1;
+
+  /// Whether `node` is `outer`, or lies under it.
+  bool is_within(int node, int outer) const { return outer <= node && node < nodes[outer].end; }
+
+  const RankBytes& tensor_bytes(int tensor) const { return nodes[names_of[tensor].front()].bytes; }
+  RankBytes no_bytes() const { return RankBytes(static_cast<std::size_t>(tp)); }
+
+  /// The outermost nodes that cannot be split, in order. Each tensor's node is within one.
+  std::vector<int> units() const;
+};
+
+/// For each node, its home if the map names it. The others inherit theirs.
+using Assignment = std::vector<std::optional<Home>>;
+
+/// Takes each tensor's dtype and slicing from `placement`. Refuses a --no-split class that the
+/// model lacks.
+ModuleTree build_module_tree(const Checkpoint& checkpoint, const Placement& placement,
+                             const Options& options);
+
+}  // namespace tpload
