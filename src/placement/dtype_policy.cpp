@@ -53,6 +53,10 @@ DTypePolicy::DTypePolicy(const Checkpoint& checkpoint, const Options& options)
     protect("keep_fp32", architecture.keep_fp32, fp16 || quantized_);
     protect("keep_fp32_strict", architecture.keep_fp32_strict,
             fp16 || quantized_ || model_dtype_ == DType::bfloat16);
+    left_as_stored_ = architecture.keep_stored;
+    for (const std::string& module : left_as_stored_) {
+      require_match(cat(printable(architecture.name), ": keep_stored"), module);
+    }
   }
   for (const auto& module : options.keep_fp32)
     overrides_.push_back({"--keep-fp32", module, DType::float32});
@@ -111,14 +115,16 @@ const DTypePolicy::Override* DTypePolicy::override_for(const LogicalTensor& tens
 
 DType DTypePolicy::by_default(const LogicalTensor& tensor) const {
   const auto names_it = [&](const std::string& module) { return names(module, tensor); };
+  if (keeps_stored_) return tensor.dtype;
   if (std::ranges::any_of(protected_, names_it)) return DType::float32;
+  if (std::ranges::any_of(left_as_stored_, names_it)) return tensor.dtype;
   // In a quantised checkpoint, what no rule explains may be a scale.
-  if (keeps_stored_ || (quantized_ && tensor.rule < 0)) return tensor.dtype;
+  if (quantized_ && tensor.rule < 0) return tensor.dtype;
   return model_dtype_.value_or(tensor.dtype);
 }
 
 DType DTypePolicy::of(const LogicalTensor& tensor) const {
-  if (!is_castable(tensor.dtype)) return tensor.dtype;
+  if (!is_castable(tensor.dtype) || tensor.is_quantized_part) return tensor.dtype;
   const Override* given = override_for(tensor);
   const DType dtype = given != nullptr ? given->dtype.value_or(tensor.dtype) : by_default(tensor);
   const auto names_it = [&](const std::string& module) { return names(module, tensor); };

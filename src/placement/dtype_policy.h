@@ -35,6 +35,7 @@ class DTypePolicy {
   bool keeps_stored_ = false;
   bool quantized_ = false;
   std::vector<std::string> protected_;
+  std::vector<std::string> left_as_stored_;
   std::vector<Override> overrides_;
   std::vector<std::string> promoted_;
 };

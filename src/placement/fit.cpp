@@ -71,10 +71,7 @@ std::string shortfall(const Placement& placement, const Options& options, const 
 void require_offloadable(const PlacedTensor& tensor) {
   for (const std::string& name : tensor.names_on_disk) {
     const bool is_file_name = name.find('/') == std::string::npos && printable(name) == name;
-    if (is_file_name && !info(tensor.dtype).safetensors_name.starts_with("F8") &&
-        tensor.dtype != DType::float4_e2m1fn_x2) {
-      continue;
-    }
+    if (is_file_name && tensor.dtype != DType::float4_e2m1fn_x2) continue;
     throw refusal("tensor ", in_quotes(name), " cannot go to disk: ",
                   is_file_name ? cat("an offload folder cannot hold ", tensor.dtype)
                                : "its name is unfit for a file",

@@ -49,7 +49,7 @@ class TreeBuilder {
         model_(checkpoint.model ? &*checkpoint.model : nullptr),
         uses_model_names_(model_ != nullptr && checkpoint.layout == "hf"),
         placed_(placement.tensors),
-        buffer_dtype_(placement.model_dtype.value_or(DType::float32)),
+        model_dtype_(placement.model_dtype.value_or(DType::float32)),
         tree_{.names_of = std::vector<std::vector<int>>(placed_.size()), .tp = placement.mesh.tp},
         drafts_(1),
         modules_{{"", 0}} {}
@@ -119,10 +119,12 @@ class TreeBuilder {
     }
   }
 
-  /// A model makes its buffers in its own dtype.
+  /// A floating buffer is narrowed along with the model.
   void add_computed(const ModelTensor& tensor) {
     RankBytes bytes = tree_.no_bytes();
-    bytes = tensor.shape.product() * width(buffer_dtype_);
+    const int64_t own = width(tensor.computed_dtype);
+    bytes = tensor.shape.product() *
+            (is_castable(tensor.computed_dtype) ? std::min(own, width(model_dtype_)) : own);
     drafts_[add_leaf(tensor.name, NodeKind::computed)].bytes = bytes;
   }
 
@@ -213,7 +215,7 @@ class TreeBuilder {
   const Model* model_;
   bool uses_model_names_;
   std::span<const PlacedTensor> placed_;
-  DType buffer_dtype_;
+  DType model_dtype_;
   ModuleTree tree_;
   std::vector<ModuleTree::Node> drafts_;
   std::unordered_map<std::string, int> modules_;
