@@ -9,6 +9,13 @@
 namespace tpload {
 namespace {
 
+std::optional<Architecture> architecture_for(Storage& storage, const ModelConfig& config,
+                                             const std::string& file) {
+  if (file.empty()) return find_architecture(config.model_type());
+  if (file == "none") return std::nullopt;
+  return parse_architecture(file, storage.read_text(file));
+}
+
 Catalog promised_catalog(const Model& model, DType dtype) {
   Catalog catalog{.files = {{"model.safetensors"}}};
   std::vector<StoredTensor>& tensors = catalog.shards.emplace_back();
@@ -55,7 +62,7 @@ Checkpoint imagine_checkpoint(Storage& storage, const std::string& config_path,
                   config.is_quantized() ? "a quantised model" : "an overlay",
                   "; plan from the weight files");
   }
-  auto architecture = choose_architecture(storage, config, options.model);
+  auto architecture = architecture_for(storage, config, options.model);
   if (!architecture) {
     throw refusal("without weights, a plan needs the model's shapes: ",
                   no_architecture_advice(checkpoint));
