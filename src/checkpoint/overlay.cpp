@@ -1,6 +1,7 @@
 #include "checkpoint/overlay.h"
 
 #include <unordered_map>
+#include <utility>
 
 #include "checkpoint/bind.h"
 #include "core/errors.h"
@@ -60,17 +61,22 @@ class Overlayer {
 
   void apply(const Checkpoint& top, LogicalTensor tensor, bool is_diff) {
     const std::string key = overlay_key(top, tensor.name, tensor.rule);
+    // What the overlay stores once also goes to the members that the base stores apart.
+    for (const LogicalTensor::Tie& tie : std::exchange(tensor.ties, {})) {
+      if (const auto apart = index_of_.find(overlay_key(top, tie.name, tie.rule));
+          apart != index_of_.end()) {
+        combine(base_.tensors[apart->second], tensor, is_diff);
+      } else {
+        tensor.ties.push_back(tie);
+      }
+    }
     if (const auto below = index_of_.find(key); below != index_of_.end()) {
       return combine(base_.tensors[below->second], std::move(tensor), is_diff);
     }
     if (tensor.rule >= 0 && !rule_of_.contains(key))
       throw refusal("it is quantised, and the checkpoint below is not");
     if (tensor.rule >= 0) tensor.rule = rule_of_.at(key);
-    // A tie may not take the place of a tensor that is there already.
     for (auto& tie : tensor.ties) tie.rule = rule_of_.at(overlay_key(top, tie.name, tie.rule));
-    std::erase_if(tensor.ties, [&](const auto& tie) {
-      return index_of_.contains(overlay_key(base_, tie.name, tie.rule));
-    });
     std::erase_if(base_.missing,
                   [&](const std::string& name) { return has_components(tensor.name, name); });
     base_.tensors.push_back(std::move(tensor));
