@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from contenders import Contender, Job, Peer, Run, Tpload
+from limit import BareCopy
 from peers import PEERS
 from priming import primed
 from workloads import WORKLOADS
@@ -47,10 +48,20 @@ def check_bits(contender: Contender, job: Job, scratch: Path) -> None:
     print(f"{contender.name}: every rank's bits equal torch's slices", flush=True)
 
 
+def warm(checkpoint: Path) -> None:
+    """Some machines evict pages that have lain idle for a while."""
+    buffer = bytearray(MIB)
+    for path in checkpoint.iterdir():
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def time_interleaved(contenders: list[Contender], job: Job, repeats: int) -> dict[str, list[Run]]:
     runs: dict[str, list[Run]] = {contender.name: [] for contender in contenders}
     for repeat in range(repeats):
         for contender in reversed(contenders) if repeat % 2 else contenders:
+            warm(job.checkpoint)
             with primed(job.checkpoint, 2 * WORKLOADS[job.workload].tensor_bytes()):
                 runs[contender.name].append(contender.load(job))
     return runs
@@ -68,7 +79,7 @@ def print_speeds(runs: dict[str, list[Run]], tensor_bytes: int) -> None:
         median = medians[name] = statistics.median(seconds)
         rate = tensor_bytes / median / 1e9
         print(f"{name:24}{median:8.3f}{min(seconds):8.3f}{max(seconds):8.3f}{rate:8.2f}")
-    print()
+    print(f"\ntime: {medians[Tpload.name] / medians[BareCopy.name]:.2f} times the limit's")
     for peer in PEERS:
         speedup = medians[peer] / medians[Tpload.name]
         print(
@@ -130,7 +141,7 @@ def main() -> None:
         job = prepare(arguments.workload, arguments.ranks, scratch)
         for contender in contenders:
             check_bits(contender, job, scratch)
-        runs = time_interleaved(contenders, job, arguments.repeats)
+        runs = time_interleaved([*contenders, BareCopy()], job, arguments.repeats)
         idle = tpload.load(prepare("tiny", arguments.ranks, scratch))
     print_speeds(runs, tensor_bytes)
     print_costs(runs[tpload.name], idle, tensor_bytes, tpload.staging_bytes)
