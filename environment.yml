@@ -13,6 +13,8 @@ dependencies:
   - openmpi
   - nlohmann_json >=3.10
   - cli11 >=2.1
+  - pybind11
+  - setuptools >=70.1
   - xxhash
   - python >=3.10
   - pip

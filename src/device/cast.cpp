@@ -117,7 +117,7 @@ bool cast_each(const std::byte* source, std::byte* target, int64_t count) {
 #if defined(__x86_64__)
 
 bool has_vector_casts() {
-  static const bool present = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+  static const bool present = __builtin_cpu_supports("avx2");  // F16C is older.
   return present;
 }
 

@@ -163,6 +163,7 @@ std::vector<Parsed> JobStorage::parse_each(const std::vector<std::string>& paths
 
   const auto combine = [&](const std::vector<std::string>& by_rank) {
     std::vector<std::vector<Reading>> readings;
+    readings.reserve(by_rank.size());
     for (const std::string& bytes : by_rank)
       readings.push_back(from_wire<std::vector<Reading>>(bytes));
     std::vector<std::size_t> taken(by_rank.size(), 0);
