@@ -38,7 +38,16 @@ def test_family_splits_and_merges(load, saved):
 
 
 @pytest.mark.parametrize("family", VARIANTS)
-def test_other_heads_and_settings(load, saved):
+def test_other_heads_and_settings_have_every_rule(saved):
+    found = inspect(saved.folder)
+    assert sorted(tensor["name"] for tensor in found["tensors"]) == sorted(saved.tensors)
+    assert found["missing"] == []
+    assert 4 in found["tp_sizes"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", VARIANTS)
+def test_other_heads_and_settings_split_and_merge(load, saved):
     assert_splits_and_merges(load, saved, 2)
 
 
@@ -57,6 +66,7 @@ def test_forward_pass_sees_a_wrong_fused_order(load, saved, family, wrong, tmp_p
         assert_ranks_compute_the_model(saved, loaded.ranks)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_config_keys_default_as_in_transformers(family, folder):
     kind = model_class(family)
