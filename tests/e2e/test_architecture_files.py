@@ -75,6 +75,7 @@ def test_fused_order_can_be_overridden(load, folder, model_file):
 
     write_safetensors(folder, {name: torch.cat(in_runs(1))}, config)
     assert_ranks_hold(load(folder, ranks=2).ranks, [{name: part} for part in in_runs(2)])
+    assert "query | key_value | key_value" in run("plan", folder, "--tp", 2).succeeded().stdout
 
     write_safetensors(folder, {name: torch.cat(in_runs(4))}, config)
     loaded = load(folder, "--model", model_file(documented_files()[2]), ranks=2)
@@ -94,6 +95,13 @@ def test_shapes_may_differ_by_layer(load, folder, model_file):
     loaded = load(write_safetensors(folder, tensors), "--model", file, ranks=2)
     expected = [{name: whole.chunk(2)[rank] for name, whole in tensors.items()} for rank in (0, 1)]
     assert_ranks_hold(loaded.ranks, expected)
+
+
+def test_file_can_keep_a_module_as_stored(load, folder, model_file):
+    write_hf(folder, Llama(layers=1))
+    file = model_file({"extends": "llama", "keep_stored": ["model.norm"]})
+    [held] = load(folder, "--model", file, "--dtype", "fp16").ranks
+    assert [name for name in held if held[name].dtype != torch.float16] == ["model.norm.weight"]
 
 
 def in_layer(members):

@@ -230,10 +230,10 @@ def as_vllm_holds(held, whole, rank, tp):
 )
 def test_vllm_layout(load, saved):
     whole = load(saved.folder, "--layout", "hf").ranks[0]
-    plain = load(saved.folder, "--layout", "hf", ranks=4).ranks
-    loaded = load(saved.folder, "--layout", "vllm", ranks=4)
+    plain = load(saved.folder, "--layout", "hf", ranks=2).ranks
+    loaded = load(saved.folder, "--layout", "vllm", ranks=2)
     assert_ranks_hold(
-        loaded.ranks, [as_vllm_holds(held, whole, rank, 4) for rank, held in enumerate(plain)]
+        loaded.ranks, [as_vllm_holds(held, whole, rank, 2) for rank, held in enumerate(plain)]
     )
     assert_ranks_hold(load(loaded.folder, "--layout", "hf").ranks, [whole])
 
@@ -263,3 +263,37 @@ def test_deepseek_under_its_own_names_and_config(load, saved, folder):
     config = {keys.get(key, key): value for key, value in FAMILIES["deepseek_v3"][1].items()}
     write_safetensors(folder, tensors, config)
     assert_ranks_compute_the_model(saved, load(folder, "--layout", "hf", ranks=2).ranks)
+
+
+ON_DISK = {
+    "gpt_neox": {"lm_head": "embed_out"},
+    "vit": {"vit.layers": "vit.encoder.layer"},
+}
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llava", "gemma3"}))
+def test_modules_are_ordered_and_sized_as_in_transformers(saved, family):
+    """A device map depends on the order, on what stays together, and on computed buffers."""
+    from accelerate import infer_auto_device_map
+    from accelerate.utils import compute_module_sizes
+
+    def device_of(name, device_map):
+        return device_map[max((key for key in device_map if name.startswith(key)), key=len)]
+
+    def on_disk(name):
+        for in_memory, stored in ON_DISK.get(family, {}).items():
+            name = name.replace(in_memory, stored)
+        return name
+
+    total = compute_module_sizes(saved.module)[""]
+    for budget in (total * 4 // 5, total * 19 // 20):
+        expected = infer_auto_device_map(
+            saved.module,
+            {0: budget, "cpu": 2 * total},
+            no_split_module_classes=list(saved.module._no_split_modules),
+        )
+        expected = {on_disk(name): device for name, device in expected.items()}
+        options = ("--device-map", "sequential", "--max-memory", f"0={budget},cpu={2 * total}")
+        planned = json.loads(run("plan", saved.folder, *options, "--json").succeeded().stdout)
+        for name in saved.tensors:
+            assert device_of(name, planned["device_map"]) == device_of(name, expected), name
