@@ -38,7 +38,7 @@ bool ModelConfig::has(std::string_view key) const { return &find(key) != &absent
 
 std::string ModelConfig::model_type() const {
   if (find("model_type").is_string()) return find("model_type");
-  if (!find("dim").is_number() || !find("n_heads").is_number()) return "";
+  if (!has("dim") || !has("n_heads")) return "";
   return has("n_routed_experts") && has("kv_lora_rank") ? "deepseek_v3" : "llama";
 }
 
