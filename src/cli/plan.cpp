@@ -69,6 +69,13 @@ std::string dtypes_held(const Forecast& forecast, const Options& options) {
   return join(parts, "; ");
 }
 
+/// "q_proj", whether the pattern ends with that module or with its weight.
+const std::string& module_in(const NamePattern& pattern) {
+  const std::vector<std::string>& components = pattern.components();
+  const bool names_tensor = components.back() == "weight" || components.back() == "bias";
+  return components[components.size() - (names_tensor && components.size() > 1 ? 2 : 1)];
+}
+
 /// No file records the order inside a fused tensor, so the plan says which one it takes.
 void add_fused_orders(const Checkpoint& checkpoint, Table& table) {
   std::set<std::string> shown;
@@ -84,7 +91,7 @@ void add_fused_orders(const Checkpoint& checkpoint, Table& table) {
   if (const auto layout = layouts.find(checkpoint.layout); layout != layouts.end()) {
     for (const LayoutSpec::Entry& entry : layout->second.entries) {
       std::vector<std::string> parts;
-      for (const NamePattern& source : entry.sources) parts.push_back(source.components().back());
+      for (const NamePattern& source : entry.sources) parts.push_back(module_in(source));
       show(join(entry.name.components(), "."), parts, entry.interleaved);
     }
   }

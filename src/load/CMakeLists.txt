@@ -1,10 +1,13 @@
 add_sources(tpload_core
   agreement.cpp
+  free_memory.cpp
   hardware.cpp
   inspection.cpp
   loader.cpp
   mover.cpp
+  offload.cpp
   option_table.cpp
+  passes.cpp
   report.cpp
   source.cpp
 )

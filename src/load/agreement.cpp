@@ -54,6 +54,7 @@ void require_same_inputs(Job& job, const Checkpoint& checkpoint, const Placement
   for (std::size_t i = 0; i < checkpoint.tensors.size(); ++i) {
     const PlacedTensor& placed = placement.tensors[i];
     inputs(checkpoint.tensors[i].name, checkpoint.tensors[i].pieces, placed.dtype, placed.stages);
+    for (const Home& home : placed.homes) inputs(home.tier, home.stage);
     if (!written.insert(placed.slicing.get()).second) continue;
     for (const Share& share : placed.slicing->shares) {
       inputs(share.box);

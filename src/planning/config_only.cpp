@@ -9,13 +9,6 @@
 namespace tpload {
 namespace {
 
-std::optional<Architecture> architecture_for(Storage& storage, const ModelConfig& config,
-                                             const std::string& file) {
-  if (file.empty()) return find_architecture(config.model_type());
-  if (file == "none") return std::nullopt;
-  return parse_architecture(file, storage.read_text(file));
-}
-
 Catalog promised_catalog(const Model& model, DType dtype) {
   Catalog catalog{.files = {{"model.safetensors"}}};
   std::vector<StoredTensor>& tensors = catalog.shards.emplace_back();
@@ -33,7 +26,9 @@ bool has_weights(Entry folder) {
   // An index comes with the other small files, before the weights that it lists.
   std::erase_if(folder.files,
                 [](const std::string& name) { return name.ends_with(".index.json"); });
-  const auto is_part = [](const std::string& name) { return name.find("-of-") != name.npos; };
+  const auto is_part = [](const std::string& name) {
+    return name.find("-of-") != std::string::npos;
+  };
   return !find_weight_sets(folder).empty() || folder.has_file(kUnfinishedMarker) ||
          std::ranges::any_of(folder.files, is_part);
 }
@@ -62,7 +57,7 @@ Checkpoint imagine_checkpoint(Storage& storage, const std::string& config_path,
                   config.is_quantized() ? "a quantised model" : "an overlay",
                   "; plan from the weight files");
   }
-  auto architecture = architecture_for(storage, config, options.model);
+  auto architecture = choose_architecture(storage, config, options.model);
   if (!architecture) {
     throw refusal("without weights, a plan needs the model's shapes: ",
                   no_architecture_advice(checkpoint));

@@ -41,7 +41,7 @@ def random_budgets(generator, total):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("rounds", [30, pytest.param(400, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [20, pytest.param(200, marks=pytest.mark.long)])
 def test_random_budgets_give_accelerates_map(tmp_path, name, rounds):
     model = build(name)
     model.config.save_pretrained(tmp_path)

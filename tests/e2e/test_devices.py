@@ -39,4 +39,7 @@ def test_stand_in_ranks_may_not_share_a_device(folder):
 def test_stand_in_out_of_memory_ends_every_rank(folder):
     write_hf(folder, Llama(head_dim=32))
     device = stand_in(TPLOAD_STAND_IN_MEMORY=4 * 2**20)
-    try_load(folder, "--staging", "1MiB", ranks=2, device=device).failed(1, "memory")
+    try_load(folder, "--staging", "1MiB", ranks=2, device=device).failed(2, "does not fit")
+    # A budget that promises too much gets as far as the allocation.
+    options = ["--staging", "1MiB", "--max-memory", "0=1GiB"]
+    try_load(folder, *options, ranks=2, device=device).failed(1, "memory")
