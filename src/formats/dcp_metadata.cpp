@@ -11,9 +11,9 @@
 namespace tpload {
 namespace {
 
-/// It grows with tensors times ranks, by some 200 bytes and 25 values for each chunk.
+/// It grows with tensors times ranks, by some 130 bytes and 20 values for each chunk.
 constexpr int64_t kLongestDcpMetadata = kGiB;
-constexpr int64_t kDcpBytesPerValue = 5;
+constexpr int64_t kDcpBytesPerValue = 4;
 
 constexpr std::string_view kMegatronState = "common_state/shard_0_1";
 

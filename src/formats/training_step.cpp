@@ -23,7 +23,9 @@ void read_training_step(Storage& storage, const std::string& path, Catalog& cata
   if (folder.has_file(kDcpMetadata)) {
     const DcpMetadata metadata = read_dcp_metadata(storage, path);
     read_dcp_tensors(storage, path, metadata, catalog);
-    if (from_megatron) adopt_megatron_dist(storage, path, folder, metadata, catalog);
+    if (from_megatron || !metadata.megatron_state.empty()) {
+      adopt_megatron_dist(storage, path, folder, metadata, catalog);
+    }
   } else if (const auto ranks = megatron_rank_folders(folder); !ranks.empty()) {
     read_megatron(storage, path, ranks, catalog);
   } else {

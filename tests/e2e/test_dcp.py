@@ -32,7 +32,9 @@ def save_on_a_grid(folder):
         for name, whole in MODEL.hf_tensors().items()
     }
     moments = {name: {"exp_avg": tensor, "step": torch.tensor(7)} for name, tensor in model.items()}
-    dcp.save({"app": {"model": model, "optim": {"state": moments}}, "epoch": 3}, checkpoint_id=folder)
+    dcp.save(
+        {"app": {"model": model, "optim": {"state": moments}}, "epoch": 3}, checkpoint_id=folder
+    )
 
 
 @pytest.fixture(scope="module")

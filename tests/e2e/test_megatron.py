@@ -64,7 +64,13 @@ def test_last_stages_copy_of_a_tied_head_is_dropped(load, folder, convert):
 
 
 @pytest.mark.parametrize(
-    "inner", ["", "iter_0000070", "iter_0000070/mp_rank_01_000/", "iter_0000070/mp_rank_00_001/model_optim_rng.pt"]
+    "inner",
+    [
+        "",
+        "iter_0000070",
+        "iter_0000070/mp_rank_01_000/",
+        "iter_0000070/mp_rank_00_001/model_optim_rng.pt",
+    ],
 )
 def test_any_path_within_names_the_whole_step(folder, step, inner):
     facts = facts_of(f"{folder}/{inner}")

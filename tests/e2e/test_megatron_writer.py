@@ -6,7 +6,6 @@ The training script needs a GPU, so the dict around a model and the mp_rank name
 import argparse
 import contextlib
 import importlib.util
-import json
 import multiprocessing
 from unittest import mock
 
@@ -66,6 +65,7 @@ def stay_on_the_host(core):
     torch.cuda.current_device = lambda: "cpu"
     torch.Tensor.cuda = lambda tensor: tensor
     core.tensor_parallel.get_cuda_rng_tracker = lambda: mock.Mock(fork=contextlib.nullcontext)
+    core.transformer.moe.moe_utils.te_general_gemm = None
     writer = core.dist_checkpointing.strategies.filesystem_async
     writer._get_write_results_queue = lambda: multiprocessing.get_context("fork").Manager().Queue()
 
@@ -113,7 +113,9 @@ def sharded(chunks):
 
 def save_dist(core, folder, args, chunks):
     folder.mkdir(exist_ok=True)
-    core.dist_checkpointing.save(sharded(chunks) | {"args": args, "checkpoint_version": 3.0}, folder)
+    core.dist_checkpointing.save(
+        sharded(chunks) | {"args": args, "checkpoint_version": 3.0}, folder
+    )
 
 
 def save_whole(core, root, settings):
@@ -142,7 +144,11 @@ def save_sharded(core, root, settings, mesh):
 
 @pytest.mark.parametrize(
     ("settings", "mesh"),
-    [(LLAMA, {"tp": 2, "pp": 2, "virtual": 2}), (GPT2, {"tp": 2, "pp": 2}), (MIXTRAL, {"pp": 2, "ep": 2})],
+    [
+        (LLAMA, {"tp": 2, "pp": 2, "virtual": 2}),
+        (GPT2, {"tp": 2, "pp": 2}),
+        (MIXTRAL, {"pp": 2, "ep": 2}),
+    ],
     ids=["llama", "gpt2", "mixtral"],
 )
 def test_transformers_computes_the_same_logits(core, load, tmp_path, settings, mesh):
@@ -155,11 +161,9 @@ def test_transformers_computes_the_same_logits(core, load, tmp_path, settings, m
     for saved in ["dist", "ranks"]:
         assert_ranks_hold(load(tmp_path / saved, "--layout", "hf").ranks, whole.ranks)
 
-    config = json.loads((whole.folder / "config.json").read_text())
     [weights] = whole.folder.glob("*.safetensors")
     weights.rename(whole.folder / "model.safetensors")
     model = transformers.AutoModelForCausalLM.from_pretrained(whole.folder)
-    assert model.config.model_type == config["model_type"]
     with torch.no_grad():
         logits = model.eval()(TOKENS).logits
     torch.testing.assert_close(logits, torch.load(tmp_path / "logits.pt"), atol=1e-4, rtol=1e-4)

@@ -107,6 +107,7 @@ def deepseek_weights():
             layer[f"ffn.{module}.{name}"] = (shape, axis)
     described |= {f"layers.0.{name}": facts for name, facts in layer.items()}
     whole = random_tensors({f"{n}.weight": s for n, (s, _) in described.items()}, torch.bfloat16)
+    whole["layers.0.ffn.gate.weight"] = whole["layers.0.ffn.gate.weight"].float()
     return whole, {f"{name}.weight": axis for name, (_, axis) in described.items()}
 
 

@@ -53,7 +53,10 @@ def layer_slices(weights, layer, args, rank):
         held[f"self_attention.linear_qkv.{kind}"] = fused.chunk(tp)[rank]
         halves = [own[f"mlp.{x}_proj.{kind}"].chunk(tp)[rank] for x in ("gate", "up")]
         held[f"mlp.linear_fc1.{kind}"] = torch.cat(halves)
-        for name, source in [("self_attention.linear_proj", "self_attn.o"), ("mlp.linear_fc2", "mlp.down")]:
+        for name, source in [
+            ("self_attention.linear_proj", "self_attn.o"),
+            ("mlp.linear_fc2", "mlp.down"),
+        ]:
             whole = own[f"{source}_proj.{kind}"]
             held[f"{name}.{kind}"] = whole.chunk(tp, 1)[rank] if kind == "weight" else whole
     return held
@@ -73,7 +76,9 @@ def stage_state(weights, layers, args, rank):
     if args.num_layers - 1 in layers:
         state["decoder.final_layernorm.weight"] = weights["model.norm.weight"]
         if "lm_head.weight" in weights or 0 not in layers:
-            state["output_layer.weight"] = vocabulary_slice(weights.get("lm_head.weight", embedding))
+            state["output_layer.weight"] = vocabulary_slice(
+                weights.get("lm_head.weight", embedding)
+            )
     return {name: tensor.clone() for name, tensor in state.items()}
 
 
@@ -94,7 +99,9 @@ def as_legacy(state):
         old_name = re.sub("|".join(renamed), lambda found: renamed[found[0]], name)
         module, _, rest = old_name.partition(".")
         nested.setdefault(module, {})[rest] = tensor
-    head = {"word_embeddings_for_head": nested.pop("output_layer")} if "output_layer" in nested else {}
+    head = (
+        {"word_embeddings_for_head": nested.pop("output_layer")} if "output_layer" in nested else {}
+    )
     return {"language_model": nested} | head
 
 
