@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <unordered_map>
 
 #include "core/errors.h"
@@ -18,6 +19,10 @@ void read_rank_files(Storage& storage, const std::vector<std::vector<std::string
     std::vector<StoredTensor>& shard = catalog.shards.emplace_back();
     std::unordered_map<std::string, std::size_t> found_in;
     for (std::size_t part = 0; part < parts.size(); ++part, ++file) {
+      // safetensors puts its widest tensors first, and the first one may set the model's dtype.
+      if (catalog.format != "safetensors" && paths[file].ends_with(".safetensors")) {
+        std::ranges::sort(contents[file], {}, &StoredTensor::name);
+      }
       for (StoredTensor& tensor : contents[file]) {
         if (parts.size() > 1 && !found_in.emplace(tensor.name, file).second) {
           throw failure("tensor ", in_quotes(tensor.name), " is in both ",
