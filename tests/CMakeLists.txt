@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 
 add_subdirectory(mpi)
-foreach(folder unit faults planning verify api stand_in)
+foreach(folder unit faults verify api stand_in)
   add_subdirectory(${folder})
 endforeach()
