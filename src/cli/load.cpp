@@ -1,23 +1,15 @@
-#include <unistd.h>
-
 #include <iostream>
 
 #include "cli/console.h"
+#include "cli/report_file.h"
 #include "cli/subcommand.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
-#include "io/output_file.h"
 #include "save/save.h"
+#include "verify/checked_load.h"
 
 namespace tpload {
 namespace {
-
-/// A slip in the path should not cost a whole load.
-void require_writable(const char* option, const std::string& path) {
-  if (path.empty() || access(path.c_str(), W_OK) == 0) return;
-  if (errno == ENOENT && access(folder_of(path).c_str(), W_OK) == 0) return;
-  throw refusal(option, ' ', printable(path), ": cannot write there: ", errno_text());
-}
 
 std::string load_summary(const Loader& loader, const Report& report) {
   int64_t most_placed = 0;
@@ -32,6 +24,7 @@ std::string load_summary(const Loader& loader, const Report& report) {
              counted(placement.mesh.size(), "rank"), " in ", fixed_point(report.seconds, 3), " s, ",
              fixed_point(gigabytes / report.seconds, 2), " GB/s\n  tp ",
              loader.checkpoint().saved_tp, " -> ", placement.mesh.tp,
+             placement.mesh.pp > 1 ? cat(" x pp ", placement.mesh.pp) : "",
              placement.mesh.dp > 1 ? cat(" x dp ", placement.mesh.dp) : "",
              placement.model_dtype ? cat(", ", *placement.model_dtype) : "", ", on ",
              split_text(report.ranks[0].device, ':').front(), "; read ",
@@ -42,15 +35,15 @@ std::string load_summary(const Loader& loader, const Report& report) {
 
 void run_load(const Command& command, Job& job) {
   const std::string save = command.text("save");
-  const std::string report_path = command.text("report");
-  if (job.rank() == 0 && folder_of(report_path) != save) require_writable("--report", report_path);
+  const ReportFile report_file(command, job, save);
   if (job.broadcast(save) != save)
     throw refusal("--save differs from rank 0's; give every rank the same");
   std::optional<OutputFolder> folder;
-  if (!save.empty()) folder.emplace(job, save);
+  if (!save.empty()) folder.emplace(job, save, command.flag("force"));
 
   Loader loader(job, command.checkpoint, command.options);
-  loader.load();
+  if (folder) require_saveable(loader.checkpoint(), loader.placement(), *folder);
+  load_and_check(loader);
   const Report report = loader.report();
   if (job.rank() == 0) {
     for (const std::string& warning : report.warnings) print_warning(warning);
@@ -59,10 +52,11 @@ void run_load(const Command& command, Job& job) {
     save_ranks(job, loader.checkpoint(), loader.placement(), loader.held(), command.options,
                *folder);
   if (job.rank() != 0) return;
-  if (!report_path.empty()) write_text(report_path, to_json(report));
+  report_file.write(report);
   job.enter("finish");
   clear_progress();
   std::cout << load_summary(loader, report)
+            << (command.options.verify ? "Verified every rank's tensors\n" : "")
             << (folder ? cat("Saved to ", printable(save), '\n') : "") << std::flush;
 }
 
@@ -78,6 +72,7 @@ Subcommand load_subcommand() {
           "  mpirun -np 3 tpload load Meta-Llama-3-8B/ --uneven --dtype fp16 --save llama-tp3/\n",
       .takes = [](const OptionSpec&) { return true; },
       .own_options = {{"save", "DIR", "Write every rank's tensors to this folder"},
+                      {"force", "", "Let --save replace a checkpoint, once the new one is whole"},
                       {"report", "FILE", "Write a JSON report here"}},
       .run_in_job = run_load};
 }

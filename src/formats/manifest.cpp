@@ -26,6 +26,13 @@ DType manifest_dtype(const ManifestField& field) {
   return *dtype;
 }
 
+std::string manifest_digest(const ManifestField& field) {
+  std::string text = field.text();
+  if (text.size() != 16 || text.find_first_not_of("0123456789abcdef") != std::string::npos)
+    field.reject("expected 16 lower-case hexadecimal digits");
+  return text;
+}
+
 Json box_set_json(const std::vector<Manifest::SavedBox>& boxes) {
   Json set = Json::array();
   for (const auto& [box, holders] : boxes) {
@@ -57,7 +64,8 @@ std::string rank_file_name(int rank, int part) {
 
 std::string format_manifest(const Manifest& manifest) {
   Json files = Json::array();
-  for (const auto& [name, rank] : manifest.files) files.push_back({{"name", name}, {"rank", rank}});
+  for (const auto& [name, rank, digest] : manifest.files)
+    files.push_back({{"name", name}, {"rank", rank}, {"digest", digest}});
   Json box_sets = Json::array();
   for (const auto& boxes : manifest.box_sets) box_sets.push_back(box_set_json(boxes));
   Json tensors = Json::object();
@@ -68,6 +76,8 @@ std::string format_manifest(const Manifest& manifest) {
                    {"stages", tensor.stages},
                    {"boxes", tensor.boxes}});
   }
+  Json digests = Json::object();
+  for (const auto& [name, digest] : manifest.digests) append_member(digests, name, digest);
   const Json head = {{"version", Manifest::kVersion},
                      {"mesh", {{"tp", manifest.tp}, {"pp", manifest.pp}, {"dp", manifest.dp}}},
                      {"layout", manifest.layout},
@@ -79,7 +89,8 @@ std::string format_manifest(const Manifest& manifest) {
   }
   return cat(text, "  \"files\": ", one_per_line(files),
              ",\n  \"box_sets\": ", one_per_line(box_sets),
-             ",\n  \"tensors\": ", one_per_line(tensors), "\n}\n");
+             ",\n  \"tensors\": ", one_per_line(tensors),
+             ",\n  \"digests\": ", one_per_line(digests), "\n}\n");
 }
 
 Manifest parse_manifest(std::string_view text) {
@@ -101,7 +112,8 @@ Manifest parse_manifest(std::string_view text) {
   if (const auto config = root.find("config")) manifest.config = config->text();
   if (const auto dtype = root.find("dtype")) manifest.dtype = manifest_dtype(*dtype);
   for (const ManifestField& file : root.at("files").items()) {
-    manifest.files.push_back({file.at("name").text(), index_below(file.at("rank"), ranks)});
+    manifest.files.push_back({file.at("name").text(), index_below(file.at("rank"), ranks),
+                              manifest_digest(file.at("digest"))});
   }
   for (const ManifestField& set : root.at("box_sets").items()) {
     auto& boxes = manifest.box_sets.emplace_back();
@@ -119,6 +131,8 @@ Manifest parse_manifest(std::string_view text) {
     manifest.tensors.push_back({name, manifest_dtype(tensor.at("dtype")), tensor.at("shape").dims(),
                                 indexes_below(tensor.at("stages"), manifest.pp), boxes});
   }
+  for (const auto& [name, digest] : root.at("digests").members())
+    manifest.digests.emplace_back(name, manifest_digest(digest));
   return manifest;
 }
 

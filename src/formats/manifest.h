@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "core/view.h"
@@ -19,6 +20,9 @@ struct Manifest {
   struct RankFile {
     std::string name;
     int rank = 0;
+    std::string digest;  ///< Of all its bytes.
+
+    auto fields() { return std::tie(name, rank, digest); }
   };
 
   struct Holder {
@@ -49,6 +53,9 @@ struct Manifest {
   std::vector<RankFile> files;
   std::vector<std::vector<SavedBox>> box_sets;
   std::vector<Tensor> tensors;
+
+  /// With the names of the Hugging Face tensors, whatever the layout.
+  std::vector<std::pair<std::string, std::string>> digests;
 };
 
 std::string rank_file_name(int rank, int part);

@@ -1,86 +1,137 @@
+#include "formats/saved.h"
+
 #include <map>
 #include <set>
 #include <unordered_map>
 
 #include "core/errors.h"
-#include "formats/manifest.h"
 #include "formats/readers.h"
 #include "formats/weight_files.h"
 
 namespace tpload {
 namespace {
 
-/// The tensors in each rank's files, by name.
-using RankContents = std::map<int, std::unordered_map<std::string, Piece>>;
+/// A manifest, and the headers of the files that it lists.
+class SavedFolder {
+ public:
+  /// Adds the files to `catalog`: all, or those of the first replica, which holds everything.
+  SavedFolder(Storage& storage, Catalog& catalog, bool all_replicas)
+      : catalog_(catalog),
+        context_(printable(path_join(catalog.folder, kManifestName))),
+        manifest_(read_manifest(storage, catalog.folder)) {
+    std::vector<std::string> paths;
+    std::vector<int> ranks;
+    for (const Manifest::RankFile& file : manifest_.files) {
+      if (!all_replicas && file.rank >= manifest_.tp * manifest_.pp) continue;
+      paths.push_back(path_of(file.name));
+      ranks.push_back(file.rank);
+    }
+    auto rank = ranks.begin();
+    for (const auto& file : read_weight_files(storage, paths, catalog)) {
+      auto& held = contents_[*rank++];
+      for (const StoredTensor& tensor : file) held.emplace(tensor.name, tensor.pieces.front());
+    }
+  }
 
-Piece saved_piece(const Manifest::Tensor& tensor, const Manifest::SavedBox& saved, int rank,
-                  const RankContents& contents, const Catalog& catalog) {
-  const auto files = contents.find(rank);
-  if (files == contents.end() || !files->second.contains(tensor.name)) {
-    throw failure("is not in the files of rank ", rank, "; save the folder again");
+  const Manifest& manifest() const { return manifest_; }
+
+  std::string path_of(const std::string& name) const {
+    return within(context_, [&] { return path_inside(catalog_.folder, name); });
   }
-  const int file = files->second.at(tensor.name).file;
-  const View& view = files->second.at(tensor.name).view;
-  const Box held{saved.holders.front().at, saved.box.shape};
-  if (view.dtype != tensor.dtype || !view.box.contains(held)) {
-    throw failure(printable(catalog.files[file].path), " holds it as ", view.dtype, ' ',
-                  view.box.shape, ", which does not match; that file comes from another save");
+
+  /// Each box comes from its first holder.
+  StoredTensor loaded(const Manifest::Tensor& tensor) {
+    StoredTensor stored{tensor.name, tensor.dtype, tensor.shape};
+    within([&] { return context(tensor); }, [&] { check_boxes(tensor); });
+    for (const Manifest::SavedBox& saved : manifest_.box_sets[tensor.boxes])
+      stored.pieces.push_back(piece(tensor, saved, tensor.stages.front(), saved.holders.front()));
+    return stored;
   }
-  return {file, view.narrowed(held).moved_to(saved.box.origin)};
-}
+
+  std::vector<Piece> other_copies(const Manifest::Tensor& tensor) const {
+    std::vector<Piece> copies;
+    for (const Manifest::SavedBox& saved : manifest_.box_sets[tensor.boxes]) {
+      bool is_first = true;
+      for (int replica = 0; replica < manifest_.dp; ++replica) {
+        for (const int stage : tensor.stages) {
+          for (const Manifest::Holder& holder : saved.holders) {
+            if (std::exchange(is_first, false)) continue;
+            copies.push_back(piece(tensor, saved, replica * manifest_.pp + stage, holder));
+          }
+        }
+      }
+    }
+    return copies;
+  }
+
+ private:
+  std::string context(const Manifest::Tensor& tensor) const {
+    return cat(context_, ": tensor ", in_quotes(tensor.name));
+  }
+
+  void check_boxes(const Manifest::Tensor& tensor) {
+    checked_bytes(tensor.shape, tensor.dtype);
+    if (!tiled_.emplace(tensor.boxes, tensor.shape).second) return;
+    std::vector<Box> boxes;
+    for (const Manifest::SavedBox& saved : manifest_.box_sets[tensor.boxes])
+      boxes.push_back(saved.box);
+    check_tiling(tensor.shape, std::move(boxes));
+  }
+
+  Piece piece(const Manifest::Tensor& tensor, const Manifest::SavedBox& saved, int tp_group,
+              const Manifest::Holder& holder) const {
+    const int rank = tp_group * manifest_.tp + holder.tp_index;
+    const auto files = contents_.find(rank);
+    if (files == contents_.end() || !files->second.contains(tensor.name)) {
+      throw failure(context(tensor), ": is not in the files of rank ", rank, " (",
+                    rank_file_name(rank, 0), " and any further parts); save the folder again");
+    }
+    const Piece& whole = files->second.at(tensor.name);
+    const Box held{holder.at, saved.box.shape};
+    if (whole.view.dtype != tensor.dtype || !whole.view.box.contains(held)) {
+      throw failure(context(tensor), ": ", printable(catalog_.files[whole.file].path),
+                    " holds it as ", whole.view.dtype, ' ', whole.view.box.shape,
+                    ", which does not match; that file comes from another save or rank");
+    }
+    return {whole.file, whole.view.narrowed(held).moved_to(saved.box.origin)};
+  }
+
+  const Catalog& catalog_;
+  std::string context_;
+  Manifest manifest_;
+  std::map<int, std::unordered_map<std::string, Piece>> contents_;  ///< By rank, then by name.
+  std::set<std::pair<std::size_t, Dims>> tiled_;
+};
 
 }  // namespace
 
+Manifest read_manifest(Storage& storage, const std::string& folder) {
+  const std::string path = path_join(folder, kManifestName);
+  const std::string text = storage.read_text(path);
+  return within(printable(path), [&] { return parse_manifest(text); });
+}
+
 void read_saved(Storage& storage, Catalog& catalog) {
-  const std::string manifest_path = path_join(catalog.folder, kManifestName);
-  const std::string text = storage.read_text(manifest_path);
-  const std::string context = printable(manifest_path);
-  const Manifest manifest = within(context, [&] { return parse_manifest(text); });
-  const auto inside = [&](const std::string& name) {
-    return within(context, [&] { return path_inside(catalog.folder, name); });
-  };
+  SavedFolder folder(storage, catalog, false);
+  const Manifest& manifest = folder.manifest();
   catalog.format = "tpload";
   catalog.saved_tp = manifest.tp;
   catalog.layout = manifest.layout;
   catalog.dtype = manifest.dtype;
-  catalog.config_path = manifest.config.empty() ? "" : inside(manifest.config);
-
-  // The first replica holds everything.
-  std::vector<std::string> paths;
-  std::vector<int> ranks;
-  for (const auto& [name, rank] : manifest.files) {
-    if (rank >= manifest.tp * manifest.pp) continue;
-    paths.push_back(inside(name));
-    ranks.push_back(rank);
-  }
-  RankContents contents;
-  auto rank = ranks.begin();
-  for (const auto& file : read_weight_files(storage, paths, catalog)) {
-    auto& held = contents[*rank++];
-    for (const StoredTensor& tensor : file) held.emplace(tensor.name, tensor.pieces.front());
-  }
-
-  std::set<std::pair<std::size_t, Dims>> tiled;
+  catalog.config_path = manifest.config.empty() ? "" : folder.path_of(manifest.config);
+  catalog.digests.insert(manifest.digests.begin(), manifest.digests.end());
   std::vector<StoredTensor>& tensors = catalog.shards.emplace_back();
-  for (const Manifest::Tensor& tensor : manifest.tensors) {
-    StoredTensor& stored =
-        tensors.emplace_back(StoredTensor{tensor.name, tensor.dtype, tensor.shape});
-    within([&] { return cat(context, ": tensor ", in_quotes(tensor.name)); },
-           [&] {
-             checked_bytes(tensor.shape, tensor.dtype);
-             const auto& set = manifest.box_sets[tensor.boxes];
-             if (tiled.emplace(tensor.boxes, tensor.shape).second) {
-               std::vector<Box> boxes;
-               for (const Manifest::SavedBox& saved : set) boxes.push_back(saved.box);
-               check_tiling(tensor.shape, std::move(boxes));
-             }
-             for (const Manifest::SavedBox& saved : set) {
-               const int holder =
-                   tensor.stages.front() * manifest.tp + saved.holders.front().tp_index;
-               stored.pieces.push_back(saved_piece(tensor, saved, holder, contents, catalog));
-             }
-           });
-  }
+  for (const Manifest::Tensor& tensor : manifest.tensors) tensors.push_back(folder.loaded(tensor));
+}
+
+SavedReplicas read_saved_replicas(Storage& storage, const std::string& folder_path) {
+  Catalog catalog;
+  catalog.folder = folder_path;
+  SavedFolder folder(storage, catalog, true);
+  SavedReplicas saved{catalog.files};
+  for (const Manifest::Tensor& tensor : folder.manifest().tensors)
+    saved.tensors.push_back({folder.loaded(tensor), folder.other_copies(tensor)});
+  return saved;
 }
 
 }  // namespace tpload

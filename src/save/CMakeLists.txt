@@ -1,4 +1,12 @@
 add_sources(tpload_core
+  band_writer.cpp
+  crc32.cpp
+  file_plan.cpp
+  model_config.cpp
   output_folder.cpp
+  reshard.cpp
   save.cpp
+  side_files.cpp
+  torch_archive.cpp
+  weight_file.cpp
 )

@@ -1,72 +1,183 @@
 #include "save/output_folder.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include <filesystem>
 
 #include "core/errors.h"
+#include "core/wire.h"
 #include "formats/manifest.h"
-#include "formats/weight_sets.h"
 #include "io/output_file.h"
+#include "save/side_files.h"
 
 namespace tpload {
 namespace {
 
-/// Another host may have removed it already.
+namespace fs = std::filesystem;
+
+constexpr const char* kDraftFolder = "tpload.draft";
+
+/// Another host may be removing it too.
 void remove_if_present(const std::string& path) {
   std::error_code error;
-  std::filesystem::remove(path, error);
+  fs::remove(path, error);
   if (error) throw failure(printable(path), ": cannot remove: ", error.message());
+}
+
+void make_folder(const std::string& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) throw failure(printable(path), ": cannot make the folder: ", error.message());
+}
+
+void mark_unfinished(const std::string& folder) {
+  const std::string path = path_join(folder, kUnfinishedMarker);
+  // Empty, so that it needs no room on a full disk.
+  if (!Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666))) {
+    throw failure(printable(path), ": cannot write: ", errno_text(),
+                  "; check the folder, its permissions and its free space");
+  }
+  sync_folder(folder);
+}
+
+/// Whether a loader could take it for weights of the checkpoint that replaces its own.
+bool is_conventional_weight_file(std::string_view name) {
+  const auto starts = [&](std::string_view start) { return name.starts_with(start); };
+  const auto ends = [&](std::string_view end) { return name.ends_with(end); };
+  return std::ranges::any_of(std::array{"model", "pytorch_model", "consolidated"}, starts) &&
+         std::ranges::any_of(std::array{".safetensors", ".bin", ".pth", ".index.json"}, ends);
 }
 
 }  // namespace
 
-OutputFolder::OutputFolder(Job& job, std::string path, bool /*force*/)
-    : job_(job), path_(std::move(path)) {
+OutputFolder::OutputFolder(Job& job, std::string path, bool force)
+    : job_(job), path_(std::move(path)), draft_(path_join(path_, kDraftFolder)), force_(force) {
   for (int rank = 0; rank < job.rank(); ++rank)
     leads_host_ &= job.host(rank) != job.host(job.rank());
+  if (job.broadcast(to_wire(path_, force_)) != to_wire(path_, force_))
+    throw refusal(
+        "the folder to write, or --force, differs from rank 0's; give every rank the same");
   require_usable();
   job.barrier();
 }
 
-void OutputFolder::require_usable() const {
+OutputFolder::~OutputFolder() {
+  if (!drafting_) return;
+  std::error_code ignored;
+  for (const std::string& name : files_) fs::remove(path_join(draft_, name), ignored);
+  // The last rank to get here finds only the marker.
+  if (LocalStorage().look(draft_).files.size() <= 1) fs::remove_all(draft_, ignored);
+}
+
+bool OutputFolder::require_usable() const {
   const Entry entry = LocalStorage().look(path_);
   if (path_.empty() || entry.kind == Entry::Kind::file) {
     throw refusal(in_quotes(path_), " is no folder; name a new or empty folder to save to");
   }
-  if (!entry.has_file(kUnfinishedMarker) && !(entry.files.empty() && entry.folders.empty())) {
-    throw refusal(printable(path_),
-                  ": is not empty, and nothing is overwritten; name a new or empty folder");
+  const bool occupied =
+      !entry.has_file(kUnfinishedMarker) && !(entry.files.empty() && entry.folders.empty());
+  if (occupied && !force_) {
+    throw refusal(printable(path_), ": is not empty; name a new or empty folder, or replace the ",
+                  "checkpoint in it with --force");
+  }
+  return occupied;
+}
+
+void OutputFolder::require_apart_from(const Checkpoint& source) const {
+  for (const SourceFile& file : source.files) {
+    std::error_code error;
+    const fs::path target = fs::canonical(file.path, error);
+    for (const fs::path& folder :
+         {fs::path(source.folder), fs::path(folder_of(file.path)), target.parent_path()}) {
+      if (!fs::equivalent(folder, path_, error) && !fs::equivalent(folder, draft_, error)) continue;
+      throw refusal(printable(path_), ": holds the source, ", printable(file.path),
+                    ", which is never overwritten; name another folder");
+    }
   }
 }
 
-void OutputFolder::begin() {
+/// It ends with the process. Where the file system has no locks, there is none.
+void OutputFolder::lock() {
+  lock_ = Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (lock_ && flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    throw refusal(printable(path_), ": another tpload is writing it; wait, or name another folder");
+}
+
+void OutputFolder::by_host_leaders(const std::function<void()>& work) {
+  if (leads_host_) work();
+  job_.barrier();
+}
+
+void OutputFolder::begin(const Checkpoint& source) {
+  require_apart_from(source);
   // The load may have taken minutes.
-  require_usable();
+  const bool occupied = require_usable();
   job_.barrier();
-  if (leads_host_) {
-    std::error_code error;
-    std::filesystem::create_directories(path_, error);
-    if (error) throw failure(printable(path_), ": cannot make the folder: ", error.message());
-    write_text(path_join(path_, kUnfinishedMarker),
-               "This folder is being written, or its writer died.\n");
-    sync_folder(path_);
-    for (const std::string& name : LocalStorage().look(path_).files) {
-      if (name == kManifestName || match_numbers("model-rank-#-part-#.safetensors", name)) {
-        remove_if_present(path_join(path_, name));
-      }
+  by_host_leaders([&] {
+    make_folder(path_);
+    if (job_.rank() == 0) lock();
+  });
+  by_host_leaders([&] {
+    if (!occupied) mark_unfinished(path_);
+    for (const std::string& name : LocalStorage().look(draft_).files) {
+      if (name != kUnfinishedMarker) remove_if_present(path_join(draft_, name));
     }
+    make_folder(draft_);
+    mark_unfinished(draft_);
+  });
+  drafting_ = true;
+}
+
+std::string OutputFolder::add_file(const std::string& name) {
+  return path_join(draft_, files_.emplace_back(name));
+}
+
+/// Without its config and index, no other program loads the rest of the old checkpoint.
+void OutputFolder::remove_old_checkpoint() const {
+  std::vector<std::string> names = LocalStorage().look(path_).files;
+  std::ranges::stable_partition(names,
+                                [](const std::string& name) { return name.ends_with(".json"); });
+  for (const std::string& name : names) {
+    if (name == kManifestName || is_conventional_weight_file(name) || travels_with_weights(name))
+      remove_if_present(path_join(path_, name));
   }
-  job_.barrier();
+}
+
+void OutputFolder::move_files_up() const {
+  for (const std::string& name : files_) {
+    std::error_code error;
+    fs::rename(path_join(draft_, name), path_join(path_, name), error);
+    if (error)
+      throw failure(printable(path_join(path_, name)), ": cannot write: ", error.message());
+  }
 }
 
 void OutputFolder::finish() {
   job_.barrier();
-  if (leads_host_) sync_folder(path_);
+  by_host_leaders([&] {
+    sync_folder(draft_);
+    mark_unfinished(path_);
+  });
+  // From here on, the draft may be the only whole copy.
+  drafting_ = false;
+  by_host_leaders([&] { remove_old_checkpoint(); });
+  if (job_.rank() != 0) move_files_up();
   job_.barrier();
-  if (leads_host_) {
+  if (job_.rank() == 0) move_files_up();
+  job_.barrier();
+  by_host_leaders([&] {
+    remove_if_present(path_join(draft_, kUnfinishedMarker));
+    // Nothing depends on it, and NFS may still keep files of its own there.
+    std::error_code ignored;
+    fs::remove(draft_, ignored);
+    sync_folder(path_);
+  });
+  by_host_leaders([&] {
     remove_if_present(path_join(path_, kUnfinishedMarker));
     sync_folder(path_);
-  }
-  job_.barrier();
+  });
+  lock_ = Descriptor();
 }
 
 }  // namespace tpload

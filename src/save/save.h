@@ -5,9 +5,14 @@
 
 namespace tpload {
 
+/// Refuses what `save_ranks` would, so that a caller can find out before the load: modules on disk,
+/// and a folder that holds the source.
+void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
+                      const OutputFolder& folder);
+
 /// Collective. Every rank writes all that it holds; the folder is then a checkpoint itself.
 /// `job` may be a later one than that which loaded the tensors, over the same ranks. It begins and
-/// finishes `folder`, and refuses a placement with modules on disk.
+/// finishes `folder`.
 void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
                 std::span<const HeldTensor> held, const Options& options, OutputFolder& folder);
 

@@ -1,3 +1,10 @@
 add_sources(tpload_core
+  band_stream.cpp
   checked_load.cpp
+  comparison.cpp
+  digest.cpp
+  held_bands.cpp
+  tensor_digests.cpp
+  values.cpp
+  verify.cpp
 )

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "formats/manifest.h"
+#include "placement/placement.h"
+
+namespace tpload {
+
+/// A file of weights to write, and the rank of the mesh whose tensors it holds.
+struct PlannedFile {
+  std::string name;
+  int rank = 0;
+  std::vector<std::size_t> tensors;  ///< Indexes into the checkpoint's.
+};
+
+/// Deals a rank's tensors, in order, into unnamed files of at most `limit` bytes of data. A larger
+/// tensor gets a file to itself. There is at least one file.
+std::vector<PlannedFile> plan_parts(const Placement& placement, int rank, int64_t limit);
+
+/// A rank's files in a saved folder.
+std::vector<PlannedFile> plan_saved_files(const Placement& placement, int rank);
+
+/// All of a saved folder's manifest but its files and digests.
+Manifest plan_manifest(const Checkpoint& checkpoint, const Placement& placement);
+
+/// What all ranks of the mesh hold together.
+int64_t bytes_to_save(const Placement& placement);
+
+}  // namespace tpload

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "load/source.h"
+
+namespace tpload {
+
+/// "config.json" or "params.json", by what it holds; empty if there is none.
+std::string config_file_name(const ModelConfig& config);
+
+// A converted folder keeps the config that it came with, since params.json can say less than
+// config.json. These two use such a file where it fits the model, and else translate. Both are
+// collective.
+
+/// Empty if the checkpoint has no config. `head_is_embedding`: the two are the same stored bytes.
+std::string hugging_face_config(Source& source, std::optional<DType> dtype, bool head_is_embedding);
+
+/// Refuses a model that Meta's format cannot hold, and warns of settings that it cannot express.
+std::string meta_params(Source& source);
+
+}  // namespace tpload

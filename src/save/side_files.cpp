@@ -1,0 +1,49 @@
+#include "save/side_files.h"
+
+#include "io/output_file.h"
+#include "job/job_storage.h"
+#include "save/model_config.h"
+
+namespace tpload {
+
+bool travels_with_weights(std::string_view name) {
+  if (name.starts_with('.')) return false;
+  for (const std::string_view start : {"tokenizer", "vocab.", "chat_template."}) {
+    if (name.starts_with(start)) return true;
+  }
+  for (const std::string_view end :
+       {"config.json", "tokens.json", "tokens_map.json", ".model", ".tiktoken"}) {
+    if (name.ends_with(end)) return true;
+  }
+  return name == "params.json" || name == "merges.txt" || name == "tekken.json";
+}
+
+void write_side_files(Job& job, const Checkpoint& checkpoint, const std::vector<TextFile>& own,
+                      OutputFolder& folder) {
+  // They come through the job's storage, since only another host may have them.
+  JobStorage storage(job, checkpoint.folder);
+  for (const std::string& name : storage.look(checkpoint.folder).files) {
+    if (!travels_with_weights(name) || std::ranges::count(own, name, &TextFile::name) > 0) continue;
+    const std::string text =
+        storage.parse(path_join(checkpoint.folder, name), [](const File& file) {
+          return file.read({0, file.size()});
+        });
+    if (job.rank() == 0) write_synced(folder.add_file(name), text);
+  }
+  if (job.rank() != 0) return;
+  for (const auto& [name, text] : own) write_synced(folder.add_file(name), text);
+}
+
+void write_saved_index(Job& job, const Checkpoint& checkpoint, const Placement& placement,
+                       const std::vector<Manifest::RankFile>& files, const TensorDigests& digests,
+                       OutputFolder& folder) {
+  Manifest manifest = plan_manifest(checkpoint, placement);
+  manifest.files = gather_items(job, files);
+  manifest.digests = digests.combine(job);
+  std::vector<TextFile> own;
+  if (!manifest.config.empty()) own.push_back({manifest.config, checkpoint.config.text()});
+  own.push_back({kManifestName, job.rank() == 0 ? format_manifest(manifest) : ""});
+  write_side_files(job, checkpoint, own, folder);
+}
+
+}  // namespace tpload

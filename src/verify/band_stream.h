@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+
+#include "load/source.h"
+
+namespace tpload {
+
+/// Threads for work on bands of tensors, beside those that read.
+inline constexpr int kBandWorkers = 4;
+
+/// Waits for a batch of `pool`, and keeps in touch with the job. If either fails, it throws once no
+/// task is running any more.
+void await_tasks(Job& job, WorkerPool& pool, const PendingPtr& tasks,
+                 const std::atomic<int64_t>& bytes_done, std::string_view own_work);
+
+/// Streams boxes of tensors through a rank's staging, however large they are. While some bands are
+/// read, threads work on the ones before. Declare it after all that its work refers to.
+class BandStream {
+ public:
+  struct Input {
+    Mover* mover = nullptr;
+    const LogicalTensor* tensor = nullptr;
+    DType dtype = DType::uint8;  ///< What it is cast to.
+  };
+
+  /// Gets the same band of each input, dense and in the whole tensor's coordinates. A band is one
+  /// run of its box in row-major order. Several threads call it at a time.
+  using Work = std::function<void(std::span<const Memory> bands)>;
+
+  /// Whether this rank takes all that it adds, or the ranks add the same and take turns.
+  enum class Turns : std::uint8_t { alone, dealt };
+
+  /// It uses half of `staging`, and leaves a quarter each to the readers and to the work.
+  BandStream(Job& job, int64_t staging, Turns turns, std::string own_work);
+
+  void add(const std::vector<Input>& inputs, const Box& box, const Work& work);
+
+  /// Returns once all the work is done.
+  void finish();
+
+ private:
+  struct Task {
+    std::vector<Memory> bands;
+    Work work;
+  };
+
+  struct Batch {
+    Buffer buffer;
+    int64_t used = 0;
+    std::map<Mover*, std::vector<Mover::Wanted>> reads;
+    std::vector<Task> tasks;
+  };
+
+  void add_band(const std::vector<Input>& inputs, const Box& band, const Work& work);
+  void flush();
+
+  Job& job_;
+  Turns turns_;
+  std::string own_work_;
+  int64_t batch_bytes_;
+  int64_t band_bytes_;
+  int64_t bands_seen_ = 0;
+  std::atomic<int64_t> bytes_read_ = 0;
+  Batch filling_;
+  Batch working_;
+  PendingPtr pending_;
+  WorkerPool pool_{kBandWorkers};  ///< Last, so that its threads end before the batches do.
+};
+
+/// Collective. Opens a checkpoint for work in host memory, in this layout if it has an
+/// architecture and `layout` is not empty. It changes `options`, which outlive the result.
+std::unique_ptr<Source> open_on_host(Job& job, const std::string& path, Options& options,
+                                     const std::string& layout);
+
+}  // namespace tpload

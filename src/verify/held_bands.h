@@ -1,0 +1,22 @@
+#pragma once
+
+#include "load/loader.h"
+
+namespace tpload {
+
+/// Gets a dense band of a tensor, in host memory and in the coordinates of the rank's tensor.
+using HeldVisitor = std::function<void(std::size_t held, const Memory& band)>;
+
+/// Visits all of a rank's tensors, on whatever device they are: those on the host in place, on
+/// `pool`'s threads; the others through a buffer within `staging`.
+void for_each_held_band(Job& job, WorkerPool& pool, std::span<const HeldTensor> held,
+                        int64_t staging, std::string_view own_work, const HeldVisitor& visit);
+
+/// Visits the parts of such a band that are not padding, in the whole tensor's coordinates.
+void for_each_share_in(const Slicing& slicing, int tp_index, const Memory& band,
+                       const std::function<void(const Share&, const Memory&)>& visit);
+
+/// The lowest rank of the mesh that holds a share. It answers for the share where one rank must.
+int first_holder(const Placement& placement, std::size_t tensor, const Share& share);
+
+}  // namespace tpload

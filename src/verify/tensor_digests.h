@@ -1,0 +1,63 @@
+#pragma once
+
+#include "checkpoint/canonical.h"
+#include "verify/digest_sums.h"
+
+namespace tpload {
+
+/// A tensor whose digest is not the recorded one.
+struct DigestMismatch {
+  std::string name;        ///< As recorded.
+  std::size_t tensor = 0;  ///< The checkpoint's tensor that holds it.
+  std::vector<int> files;  ///< Those of its files that are to blame.
+};
+
+/// How a checkpoint's weights compare with the digests that it records.
+struct DigestCheck {
+  int64_t checked = 0;
+  std::vector<DigestMismatch> mismatches;
+  std::string warning;  ///< About recorded digests that belong to no tensor.
+};
+
+/// Adds up the digests of a checkpoint's Hugging Face tensors, from boxes in any layout. The job as
+/// a whole must add each element once, or for `check`, all of a tensor equally often.
+class TensorDigests {
+ public:
+  /// `checkpoint` outlives it.
+  explicit TensorDigests(const Checkpoint& checkpoint);
+
+  /// `memory` is in the coordinates of the checkpoint's tensor. Any thread may call this.
+  void add(std::size_t tensor, const Memory& memory);
+
+  /// Collective: the job's sums, as text, with their tensors' names.
+  std::vector<std::pair<std::string, std::string>> combine(Job& job) const;
+
+  /// Collective. To find the file behind a mismatch, it reads the tensor's files again.
+  DigestCheck check(Job& job) const;
+
+ private:
+  std::vector<std::size_t> holders() const;
+
+  const Checkpoint& checkpoint_;
+  CanonicalMap map_;
+  DigestSums sums_;
+};
+
+/// Collective. The paths of those files of a saved folder whose bytes do not have the recorded
+/// digest. It reads the files in `among`, or all.
+std::vector<std::string> damaged_files(Job& job, const std::string& folder,
+                                       const std::optional<std::vector<std::string>>& among);
+
+/// "a, b and 2 more", for indexes into the checkpoint's files.
+std::string file_list(const Checkpoint& checkpoint, const std::vector<int>& files);
+
+/// The files, in order, that hold any of a box of a tensor.
+std::vector<int> files_holding(const LogicalTensor& tensor, const Box& box);
+
+/// Names the tensor and its files.
+std::string describe(const Checkpoint& checkpoint, const DigestMismatch& mismatch);
+
+/// What to say after the first of `count` mismatches.
+std::string damage_advice(std::size_t count);
+
+}  // namespace tpload
