@@ -54,10 +54,7 @@ Subcommand reshard_subcommand() {
           "  mpirun -np 2 tpload reshard llama-tp8/ llama-meta/ --to meta --tp 4\n",
       .second_argument = {{"OUT", "The folder to write"}},
       .takes =
-          [](const OptionSpec& option) {
-            return option.group != OptionSpec::Group::devices && option.name != "verify" &&
-                   option.name != "gpu";
-          },
+          [](const OptionSpec& option) { return option.name != "verify" && option.name != "gpu"; },
       .own_options = {{"to", "ranks|hf|meta", "The format to write (default: ranks)"},
                       {"max-shard-size", "SIZE", "The most in a file of --to hf (default: 5GB)"},
                       {"force", "", "Replace a checkpoint in OUT, once the new one is whole"},

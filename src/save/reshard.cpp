@@ -51,6 +51,21 @@ std::optional<std::size_t> head_in_embedding(const Checkpoint& checkpoint) {
   return head - tensors.begin();
 }
 
+/// Every stage of a device map gets files of its own, as it would get ranks in a job.
+Placement place_for_files(Source& source) {
+  Options options = source.options();
+  MapRequest request = read_map_request(source.storage(), options);
+  if (request.fills_budgets() && !request.budgets) {
+    throw refusal("--device-map ", printable(options.device_map), " needs --max-memory here, ",
+                  "since the devices that will load the result are unknown");
+  }
+  options.pp = options.pp.value_or(request.stages_named());
+  const Mesh mesh = choose_mesh(options, std::nullopt, request);
+  Placement placement = place(source.checkpoint(), mesh, options, request);
+  for (const std::string& warning : placement.warnings) source.warn(warning);
+  return placement;
+}
+
 class Resharder {
  public:
   Resharder(Source& source, const ReshardTarget& target, OutputFolder& folder)
@@ -59,9 +74,7 @@ class Resharder {
         checkpoint_(source.checkpoint()),
         target_(target),
         folder_(folder) {
-    const Options& options = source.options();
-    placement_ =
-        place(checkpoint_, {options.tp.value_or(1), options.pp.value_or(1), options.dp}, options);
+    placement_ = place_for_files(source);
     require_same_inputs(job_, checkpoint_, placement_);
     switch (target.format) {
       case ReshardTarget::Format::ranks:

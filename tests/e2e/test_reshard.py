@@ -73,7 +73,9 @@ def test_chain_of_formats_returns_the_original(folder, tmp_path, tied):
 def test_meta_files_hold_metas_row_order(folder, tmp_path):
     model = Llama()
     tensors = model.hf_tensors()
-    shards = read_meta(reshard(write_hf(folder, model), tmp_path / "out", "--to", "meta", "--tp", 2))
+    shards = read_meta(
+        reshard(write_hf(folder, model), tmp_path / "out", "--to", "meta", "--tp", 2)
+    )
     for meta, hf, heads in [("wq", "q_proj", model.heads), ("wk", "k_proj", model.kv_heads)]:
         paired = torch.cat([shard[f"layers.1.attention.{meta}.weight"] for shard in shards])
         halved = paired.view(heads, -1, 2, model.hidden).transpose(1, 2).reshape(paired.shape)
@@ -226,7 +228,9 @@ def test_real_gpt2_survives_four_ranks(tmp_path):
     from safetensors.torch import load_file
 
     try:
-        source = snapshot_download("openai-community/gpt2", allow_patterns=["model.safetensors", "config.json"])
+        source = snapshot_download(
+            "openai-community/gpt2", allow_patterns=["model.safetensors", "config.json"]
+        )
     except OSError as error:
         pytest.skip(f"gpt2 cannot be downloaded: {error}")
     four = reshard(source, tmp_path / "four", "--tp", 4)

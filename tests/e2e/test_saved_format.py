@@ -64,7 +64,10 @@ def test_the_writer_still_makes_the_pinned_folder(folder, tmp_path):
 
 
 def test_the_documented_example():
-    assert digest_of_bytes(b"tpload") in (Path(__file__).parents[2] / "docs/saved-format.md").read_text()
+    assert (
+        digest_of_bytes(b"tpload")
+        in (Path(__file__).parents[2] / "docs/saved-format.md").read_text()
+    )
 
 
 @pytest.mark.parametrize("layout", ["meta", "vllm"])

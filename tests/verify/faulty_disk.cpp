@@ -55,7 +55,8 @@ extern "C" {
 
 ssize_t pwrite(int descriptor, const void* data, size_t bytes, off_t offset) {
   static std::atomic<long> written = 0;
-  const auto real = intercept<ssize_t(int, const void*, size_t, off_t)>("pwrite", path_of(descriptor));
+  const auto real =
+      intercept<ssize_t(int, const void*, size_t, off_t)>("pwrite", path_of(descriptor));
   if (const long capacity = setting("FAULT_DISK_BYTES"); capacity >= 0) {
     const long room = capacity - written.fetch_add(static_cast<long>(bytes));
     if (room <= 0) return no_space();
