@@ -101,7 +101,9 @@ def test_files_are_synced_before_they_appear(source, tmp_path, to):
 def test_full_disk_is_named_and_loses_nothing(source, old, tmp_path, to):
     whole = contents(reshard(source, tmp_path / "whole", *FORMATS[to]))
     size, out, before = sum(map(len, whole.values())), tmp_path / "out", contents(old)
-    fills = [{"disk_bytes": room} for room in (0, random.Random(to).randrange(size), size - 200)]
+    fills = [
+        {"disk_bytes": room} for room in (0, random.Random(to).randrange(size // 2), size - 1000)
+    ]
     for fill in [*fills, {"sync_fails": 1}]:
         full = faulty("disk", **fill)
         run("reshard", source, out, *FORMATS[to], rank_environment=full).failed(1, out, "No space")

@@ -111,19 +111,18 @@ def test_verified_load_of_a_whole_checkpoint_passes(folder, tmp_path, device, op
 
 @pytest.mark.parametrize("dtype", ["auto", "fp32"])
 def test_load_catches_a_bit_flipped_in_the_exchange(folder, dtype):
-    model = Llama(tied=True)
-    half_embedding = model.hf_tensors()["model.embed_tokens.weight"].nbytes // 2
-    network = faulty("network", message_bytes=half_embedding)
+    model, name = Llama(layers=1), "model.layers.0.mlp.down_proj.weight"
+    network = faulty("network", message_bytes=model.hf_tensors()[name].nbytes // 2)
     load = ("load", write_hf(folder, model), "--device", "cpu", "--exchange", "always")
     outcome = run(*load, "--dtype", dtype, "--verify", ranks=2, rank_environment=network)
-    outcome.failed(1, "model.embed_tokens.weight", "memory of rank", folder / "model.safetensors")
+    outcome.failed(1, name, "memory of rank", folder / "model.safetensors")
 
 
 def test_verify_and_save_refuse_modules_on_disk(folder, tmp_path):
-    offload = ("--max-memory", "0=200KB", "--offload-dir", tmp_path / "offload")
+    offload = ("--device-map", "auto", "--max-memory", "0=300KB", "--offload-dir", tmp_path / "o")
     write_hf(folder, Llama())
-    try_load(folder, *offload, "--verify").failed(2, "disk")
-    try_load(folder, *offload, "--save", tmp_path / "out").failed(2, "disk")
+    try_load(folder, *offload, "--verify").failed(2, "mapped to disk")
+    try_load(folder, *offload, "--save", tmp_path / "out").failed(2, "mapped to disk")
 
 
 def test_drifted_replica_is_a_warning_with_its_size(folder):

@@ -20,6 +20,8 @@
 
 namespace {
 
+std::atomic<long> calls = 0;
+
 long setting(const char* name) {
   const char* text = std::getenv(name);
   return text == nullptr ? -1 : std::stol(text);
@@ -32,7 +34,6 @@ std::string path_of(int descriptor) {
 /// Counts a call, and returns the C library's function.
 template <class Function>
 Function* intercept(const char* name, const std::string& path) {
-  static std::atomic<long> calls = 0;
   const long number = calls++;
   if (number == setting("FAULT_KILL_AT")) kill(getpid(), SIGKILL);
   if (number == setting("FAULT_STOP_AT")) raise(SIGSTOP);
