@@ -41,8 +41,11 @@ void run_load(const Command& command, Job& job) {
   std::optional<OutputFolder> folder;
   if (!save.empty()) folder.emplace(job, save, command.flag("force"));
 
-  Loader loader(job, command.checkpoint, command.options);
+  Options options = command.options;
+  Loader loader(job, command.checkpoint, options);
   if (folder) require_saveable(loader.checkpoint(), loader.placement(), *folder);
+  // Damage must not be saved under fresh digests.
+  options.verify |= folder && !loader.checkpoint().recorded_digests.empty();
   load_and_check(loader);
   const Report report = loader.report();
   if (job.rank() == 0) {

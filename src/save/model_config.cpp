@@ -11,6 +11,9 @@ namespace {
 constexpr const char* kHfConfig = "config.json";
 constexpr const char* kMetaParams = "params.json";
 
+/// It names a file of the source, which a converted folder does not have.
+constexpr const char* kChosenWeights = "transformers_weights";
+
 /// The value of the first key that is set.
 Json setting(const ModelConfig& config, std::initializer_list<std::string_view> keys,
              const Json& fallback = {}) {
@@ -190,6 +193,13 @@ std::string config_file_name(const ModelConfig& config) {
   return is_params || name_of(config.path()) == kMetaParams ? kMetaParams : kHfConfig;
 }
 
+std::string portable_config(const ModelConfig& config) {
+  if (config.find(kChosenWeights).is_null()) return config.text();
+  Json json(parse_json(config.text()));
+  json.erase(kChosenWeights);
+  return config_text(json);
+}
+
 std::string hugging_face_config(Source& source, std::optional<DType> dtype,
                                 bool head_is_embedding) {
   const Checkpoint& checkpoint = source.checkpoint();
@@ -198,7 +208,8 @@ std::string hugging_face_config(Source& source, std::optional<DType> dtype,
   if (kind == kHfConfig) {
     const auto declared = checkpoint.config.dtype();
     const bool is_cast = dtype != checkpoint.dtype || checkpoint.dtypes_settled;
-    if (!dtype || (declared ? declared->dtype == dtype : !is_cast)) return checkpoint.config.text();
+    const bool dtype_stands = !dtype || (declared ? declared->dtype == dtype : !is_cast);
+    if (dtype_stands) return portable_config(checkpoint.config);
   }
   Json config;
   if (kind == kHfConfig) {
@@ -219,6 +230,7 @@ std::string hugging_face_config(Source& source, std::optional<DType> dtype,
                   "can be turned into a config.json; put the model's own beside it");
   }
   if (dtype) set_dtype(config, *dtype);
+  config.erase(kChosenWeights);
   return config_text(config);
 }
 

@@ -7,6 +7,9 @@ namespace tpload {
 /// "config.json" or "params.json", by what it holds; empty if there is none.
 std::string config_file_name(const ModelConfig& config);
 
+/// The text of a config.json, without any choice among the files that it came with.
+std::string portable_config(const ModelConfig& config);
+
 // A converted folder keeps the config that it came with, since params.json can say less than
 // config.json. These two use such a file where it fits the model, and else translate. Both are
 // collective.

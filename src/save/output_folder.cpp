@@ -136,8 +136,8 @@ std::string OutputFolder::add_file(const std::string& name) {
 /// Without its config and index, no other program loads the rest of the old checkpoint.
 void OutputFolder::remove_old_checkpoint() const {
   std::vector<std::string> names = LocalStorage().look(path_).files;
-  std::ranges::stable_partition(names,
-                                [](const std::string& name) { return name.ends_with(".json"); });
+  std::stable_partition(names.begin(), names.end(),
+                        [](const std::string& name) { return name.ends_with(".json"); });
   for (const std::string& name : names) {
     if (name == kManifestName || is_conventional_weight_file(name) || travels_with_weights(name))
       remove_if_present(path_join(path_, name));

@@ -122,7 +122,7 @@ class Resharder {
   void plan_meta() {
     texts_.push_back({"params.json", meta_params(source_)});
     if (config_file_name(checkpoint_.config) == "config.json")
-      texts_.push_back({"config.json", checkpoint_.config.text()});
+      texts_.push_back({"config.json", portable_config(checkpoint_.config)});
     for (int rank = 0; rank < placement_.mesh.tp; ++rank) {
       files_.push_back(plan_parts(placement_, rank, INT64_MAX).front());
       files_.back().name = cat("consolidated.", zero_padded(rank, 2), ".pth");

@@ -12,7 +12,8 @@ namespace {
 std::vector<HeldTensor> each_once(std::span<const HeldTensor> held) {
   std::vector<HeldTensor> tensors(held.begin(), held.end());
   std::ranges::stable_sort(tensors, {}, &HeldTensor::index);
-  tensors.erase(std::ranges::unique(tensors, {}, &HeldTensor::index).begin(), tensors.end());
+  const auto same = [](const HeldTensor& a, const HeldTensor& b) { return a.index == b.index; };
+  tensors.erase(std::unique(tensors.begin(), tensors.end(), same), tensors.end());
   return tensors;
 }
 

@@ -189,6 +189,14 @@ def test_hugging_face_shards_index_and_dtype(folder, tmp_path):
     assert torch.equal(logits(out), logits(folder))
 
 
+@pytest.mark.parametrize("to", ["ranks", "hf", "meta"])
+def test_config_that_chose_a_file_of_the_source(folder, tmp_path, to):
+    config = Llama().hf_config() | {"transformers_weights": "chosen.safetensors"}
+    write_safetensors(folder, Llama().hf_tensors(), config)
+    (folder / "model.safetensors").rename(folder / "chosen.safetensors")
+    assert verify(folder, reshard(folder, tmp_path / "out", "--to", to))["ok"]
+
+
 def test_memory_stays_within_the_staging(folder, tmp_path):
     def peak_rss(name, shapes):
         tensors = random_tensors(shapes, torch.float32)

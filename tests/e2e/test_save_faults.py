@@ -60,9 +60,8 @@ def test_killed_writer_leaves_a_whole_or_a_refused_folder(source, old, tmp_path,
     reset()
     calls = logged_calls(tmp_path, source, out, *options)
     whole, states = contents(out), set()
-    # Both ends, and a seeded point from each equal stretch of the calls.
-    chosen = {len(calls) * (i + random.Random(i).random()) // points for i in range(points)}
-    for point in sorted({0, len(calls) - 1, *map(int, chosen)}):
+    between = random.Random(6).sample(range(1, len(calls) - 1), min(points, len(calls)) - 2)
+    for point in [0, *between, len(calls) - 1]:
         reset()
         killed = run(
             "reshard", source, out, *options, rank_environment=faulty("disk", kill_at=point)

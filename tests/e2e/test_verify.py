@@ -91,6 +91,13 @@ def test_reshard_never_passes_damage_on(saved, tmp_path, options):
     try_load(tmp_path / "out").failed(1)
 
 
+def test_save_never_passes_damage_on(saved, tmp_path):
+    path = rank_file(saved, 1)
+    flip_bit(path, data_ranges(path)[DOWN][0])
+    try_load(saved, "--save", tmp_path / "out").failed(1, DOWN, path)
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize(
     "options",
     [
