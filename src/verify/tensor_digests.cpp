@@ -92,6 +92,10 @@ DigestCheck TensorDigests::check(Job& job) const {
         {name, holder_of[i], files_holding(tensor, Box::whole(tensor.shape))});
   }
   narrow_blame(job, checkpoint_, check.mismatches);
+  // A fused layout keeps one copy of what its parts have in common, such as a group index.
+  if (checkpoint_.model) {
+    for (const ModelTensor& tensor : checkpoint_.model->tensors) unmet.erase(tensor.name);
+  }
   if (!unmet.empty()) {
     check.warning = cat("no tensor goes with ", counted(std::ssize(unmet), "recorded digest"),
                         ", such as that of ", in_quotes(unmet.begin()->first),

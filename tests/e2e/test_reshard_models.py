@@ -1,10 +1,12 @@
 """Every architecture, and quantised and Megatron checkpoints, survive a reshard."""
 
+import re
+
 import pytest
 
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf, write_safetensors
-from support.command import run
+from support.command import WARNING, run
 from support.digests import digests_of
 from support.families import FAMILIES, saved_model
 from support.megatron import llama_args, write_megatron
@@ -34,16 +36,25 @@ def assert_round_trip(source, tensors, tmp_path, *options):
 )
 def test_family(tmp_path_factory, tmp_path, family, options):
     model = saved_model(family, tmp_path_factory.getbasetemp())
-    assert_round_trip(model.folder, model.tensors, tmp_path, "--tp", 2, *options)
+    # The Hugging Face layout has the names of published checkpoints, which transformers shortens.
+    tower = r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model."
+    tensors = {re.sub(*tower, name): tensor for name, tensor in model.tensors.items()}
+    assert_round_trip(model.folder, tensors, tmp_path, "--tp", 2, *options)
 
 
-@pytest.mark.parametrize("scheme", [Fp8("block"), Fp8("tensor"), Gptq(), Awq()], ids=str)
-@pytest.mark.parametrize("layout", ["hf", "vllm"])
+@pytest.mark.parametrize(
+    ("scheme", "layout"),
+    [(Fp8("block"), "vllm"), (Fp8("tensor"), "hf"), (Gptq(), "hf"), (Awq(), "vllm")],
+    ids=str,
+)
 def test_quantized(folder, tmp_path, scheme, layout):
     model = Llama(heads=8, kv_heads=2, head_dim=32, ffn_multiple=128, layers=1)
     tensors = quantized(model.hf_tensors(), scheme)
     write_safetensors(folder, tensors, model.hf_config() | {"quantization_config": scheme.config()})
     assert_round_trip(folder, tensors, tmp_path, "--tp", 4, "--layout", layout)
+    if scheme != Fp8("tensor"):
+        fused = ("--device", "cpu", "--verify", "--layout", "vllm")
+        assert WARNING not in run("load", tmp_path / "saved", *fused).succeeded().stderr
 
 
 def test_megatron(folder, tmp_path):

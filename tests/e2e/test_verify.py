@@ -132,6 +132,15 @@ def test_verify_and_save_refuse_modules_on_disk(folder, tmp_path):
     try_load(folder, *offload, "--save", tmp_path / "out").failed(2, "mapped to disk")
 
 
+def test_digests_of_another_architecture_are_a_warning(folder, tmp_path):
+    saved = reshard(write_hf(folder, Llama()), tmp_path / "saved", "--layout", "meta")
+    verdict = verify(saved, "--model", "none")
+    assert (verdict["digests_checked"], kinds_and_tensors(verdict["warnings"])) == (
+        0,
+        {("digest", None)},
+    )
+
+
 def test_drifted_replica_is_a_warning_with_its_size(folder):
     shards = meta_shards(Llama(dtype=torch.float32), 3)
     shards[2]["norm.weight"][5] += 0.005
