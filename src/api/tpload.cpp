@@ -1,36 +1,108 @@
 #include <ATen/ops/from_blob.h>
 #include <tpload/tpload.h>
 
+#include "api/fill.h"
+#include "api/weights.h"
 #include "core/errors.h"
 #include "device/scalar_type.h"
-#include "load/loader.h"
 #include "transport/mpi/mpi_peers.h"
 
 namespace tpload {
 namespace {
 
-at::Tensor as_tensor(const HeldTensor& held) {
-  if (const auto* tensor = std::any_cast<at::Tensor>(&held.allocation.owner)) return *tensor;
-  const at::IntArrayRef shape(held.type.shape.begin(), held.type.shape.end());
-  return at::from_blob(
-      held.allocation.data, shape, [owner = held.allocation.owner](void*) {},
-      at::TensorOptions().dtype(scalar_type(held.type.dtype)).device(at::kCPU));
+/// Empty for a process alone.
+using Ranks = std::optional<MPI_Comm>;
+
+void run_job(const Ranks& ranks, const Options& options, const std::function<void(Job&)>& work) {
+  Job job(ranks ? connect_mpi(*ranks, usable_timeout(options.timeout)) : nullptr, options.timeout,
+          {options.on_progress});
+  job.run([&] { work(job); });
 }
 
-Weights load_on(std::unique_ptr<Peers> peers, const std::string& path, const Options& options) {
-  Weights weights;
-  Job job(std::move(peers), options.timeout, {options.on_progress});
-  job.run([&] {
-    Loader loader(job, path, options);
-    loader.load();
-    for (const HeldTensor& held : loader.held()) {
-      const LogicalTensor& stored = loader.checkpoint().tensors[held.index];
-      const at::Tensor& tensor = weights.tensors[stored.name] = as_tensor(held);
-      for (const auto& tie : stored.ties) weights.tensors[tie.name] = tensor;
+at::Tensor as_tensor(const OwnedTensor& owned) {
+  if (const auto* tensor = std::any_cast<at::Tensor>(&owned.allocation.owner)) return *tensor;
+  const at::IntArrayRef shape(owned.type.shape.begin(), owned.type.shape.end());
+  return at::from_blob(
+      owned.allocation.data, shape, [owner = owned.allocation.owner](void*) {},
+      at::TensorOptions().dtype(scalar_type(owned.type.dtype)).device(at::kCPU));
+}
+
+Dims as_dims(at::IntArrayRef values) {
+  Dims dims;
+  for (const int64_t value : values) dims.push_back(value);
+  return dims;
+}
+
+DType as_dtype(c10::ScalarType type) {
+  for (std::size_t i = 0; i < kDTypes.size(); ++i) {
+    if (scalar_type(static_cast<DType>(i)) == type) return static_cast<DType>(i);
+  }
+  throw refusal("no checkpoint holds the dtype ", type);
+}
+
+Slot as_slot(const std::string& name, const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_conj() || tensor.is_neg() ||
+      !(tensor.is_cpu() || tensor.is_cuda())) {
+    throw refusal("it must be a plain, dense tensor in host memory or on a CUDA device");
+  }
+  return {name, as_dtype(tensor.scalar_type()), as_dims(tensor.sizes()),
+          Slot::Storage{static_cast<std::byte*>(tensor.data_ptr()), as_dims(tensor.strides()),
+                        tensor.is_cuda() ? static_cast<int>(tensor.get_device()) : -1}};
+}
+
+/// Names for the same elements are a tie.
+std::vector<Slot> as_slots(const TensorMap& tensors) {
+  std::vector<Slot> slots;
+  std::map<std::tuple<std::byte*, Dims, Dims, DType>, int> ties;
+  for (const auto& entry : tensors) {
+    Slot slot = within([&] { return "tensor " + in_quotes(entry.first); },
+                       [&] { return as_slot(entry.first, entry.second); });
+    if (const auto [data, view] = slot.memory(); view.bytes() > 0) {
+      const std::tuple elements(data, slot.shape, view.strides, slot.dtype);
+      slot.tie = ties.emplace(elements, static_cast<int>(ties.size())).first->second;
     }
-    weights.report = loader.report();
+    slots.push_back(std::move(slot));
+  }
+  return slots;
+}
+
+Weights load_on(const Ranks& ranks, const std::string& path, const Options& options) {
+  Weights weights;
+  run_job(ranks, options, [&](Job& job) {
+    Loader loader(job, path, options);
+    Loaded loaded = load_weights(loader);
+    for (const OwnedTensor& owned : loaded.tensors) {
+      const at::Tensor tensor = as_tensor(owned);
+      for (const std::string& name : owned.names) weights.tensors[name] = tensor;
+    }
+    weights.report = std::move(loaded.report);
+    weights.device_map = std::move(loaded.device_map);
+    weights.origin = std::move(loaded.origin);
   });
   return weights;
+}
+
+Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::string& path,
+                    const Options& options, Match match) {
+  Report report;
+  run_job(ranks, options, [&](Job& job) {
+    FillRequest request{{as_slots(tensors), match == Match::exact}, nullptr, tensors};
+    report = fill(job, path, options, std::move(request)).report;
+  });
+  // Autograd must learn of the write, as of any other that is made in place.
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+  return report;
+}
+
+void save_on(const Ranks& ranks, const Weights& weights, const std::string& path,
+             const Options& options, Existing existing) {
+  run_job(ranks, options, [&](Job& job) {
+    if (!weights.origin) throw refusal("only the weights that tpload::load returned can be saved");
+    save_weights(job, *weights.origin, as_slots(weights.tensors), path, options,
+                 existing == Existing::replace);
+  });
 }
 
 }  // namespace
@@ -44,11 +116,31 @@ const at::Tensor& Weights::at(const std::string& name) const {
 }
 
 Weights load(const std::filesystem::path& checkpoint, const Options& options, MPI_Comm comm) {
-  return load_on(connect_mpi(comm, usable_timeout(options.timeout)), checkpoint, options);
+  return load_on(comm, checkpoint, options);
 }
 
 Weights load(const std::filesystem::path& checkpoint, const Options& options) {
-  return load_on(nullptr, checkpoint, options);
+  return load_on(std::nullopt, checkpoint, options);
+}
+
+Report load_into(const TensorMap& tensors, const std::filesystem::path& checkpoint,
+                 const Options& options, MPI_Comm comm, Match match) {
+  return load_into_on(comm, tensors, checkpoint, options, match);
+}
+
+Report load_into(const TensorMap& tensors, const std::filesystem::path& checkpoint,
+                 const Options& options, Match match) {
+  return load_into_on(std::nullopt, tensors, checkpoint, options, match);
+}
+
+void save(const Weights& weights, const std::filesystem::path& folder, const Options& options,
+          MPI_Comm comm, Existing existing) {
+  save_on(comm, weights, folder, options, existing);
+}
+
+void save(const Weights& weights, const std::filesystem::path& folder, const Options& options,
+          Existing existing) {
+  save_on(std::nullopt, weights, folder, options, existing);
 }
 
 }  // namespace tpload

@@ -1,0 +1,19 @@
+if(NOT TARGET tpload)
+  return()
+endif()
+
+add_executable(api_tests api_test.cpp)
+target_link_libraries(api_tests PRIVATE tpload tpload_mpi_test_main)
+add_mpi_test(api api_tests 3)
+
+if(TARGET tpload_cuda_objects)
+  add_executable(api_stand_in_tests stand_in_test.cpp)
+  target_link_libraries(api_stand_in_tests PRIVATE tpload_mpi_test_main)
+  add_mpi_test(api_stand_in api_stand_in_tests 3)
+  set_property(TEST api_stand_in APPEND PROPERTY ENVIRONMENT
+    "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/stand_in" "CUDA_VISIBLE_DEVICES=0,1,2,3,4,5")
+endif()
+
+# tests/e2e runs these. Linting the README's few lines would cost a parse of LibTorch's headers.
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
+set_target_properties(example_load PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

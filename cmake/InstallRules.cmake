@@ -1,0 +1,56 @@
+# The components: `runtime` is the command and what it loads, `cpp` the C++ library with its CMake
+# package, and `python` the extension, which setup.py installs beside `runtime` in the package.
+include(CMakePackageConfigHelpers)
+set(package_dir lib/cmake/tpload)
+
+# Installs a target that is to find the libraries of `folders`, besides those that it links.
+function(install_with_run_path target folders)
+  if(TARGET ${target})
+    set_target_properties(${target} PROPERTIES
+      INSTALL_RPATH "${folders}" INSTALL_RPATH_USE_LINK_PATH ON)
+    install(TARGETS ${target} ${ARGN})
+  endif()
+endfunction()
+
+# In a wheel, the torch of the environment that it lands in comes before the one of the build.
+set(gpu_folders "$ORIGIN")
+set(gpu_folders_of_build)
+cmake_path(SET site_packages NORMALIZE "${LibTorch_LIBRARY_DIR}/../..")
+foreach(library IN ITEMS "${LibTorch_LIBRARY}" "${TPLOAD_NCCL_LIBRARY}" "${TPLOAD_CUDART_LIBRARY}")
+  if(NOT library)
+    continue()
+  endif()
+  cmake_path(GET library PARENT_PATH folder)
+  cmake_path(RELATIVE_PATH folder BASE_DIRECTORY "${site_packages}" OUTPUT_VARIABLE inner)
+  if(inner MATCHES "^(torch|nvidia)/")
+    list(APPEND gpu_folders "$ORIGIN/../../${inner}")
+  endif()
+  list(APPEND gpu_folders_of_build "${folder}")
+endforeach()
+
+install_with_run_path(tpload_command "$ORIGIN/../lib" DESTINATION bin COMPONENT runtime)
+install_with_run_path(tpload_core "$ORIGIN" DESTINATION lib COMPONENT runtime)
+install_with_run_path(tpload_mpi "$ORIGIN" DESTINATION lib COMPONENT runtime)
+install_with_run_path(tpload_cuda "${gpu_folders};${gpu_folders_of_build}"
+                      DESTINATION lib COMPONENT runtime)
+install_with_run_path(tpload_python "$ORIGIN/lib" DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
+install_with_run_path(tpload "$ORIGIN;${LibTorch_LIBRARY_DIR}" DESTINATION lib COMPONENT cpp)
+
+# All that a wheel holds.
+add_custom_target(tpload_wheel_parts)
+foreach(target tpload_command tpload_mpi tpload_cuda tpload_python)
+  if(TARGET ${target})
+    add_dependencies(tpload_wheel_parts ${target})
+  endif()
+endforeach()
+
+if(TARGET tpload)
+  configure_package_config_file(${CMAKE_CURRENT_LIST_DIR}/tploadConfig.cmake.in tploadConfig.cmake
+                                INSTALL_DESTINATION ${package_dir})
+  write_basic_package_version_file(tploadConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tploadConfig.cmake
+                ${CMAKE_CURRENT_BINARY_DIR}/tploadConfigVersion.cmake
+                ${CMAKE_CURRENT_LIST_DIR}/FindLibTorch.cmake
+          DESTINATION ${package_dir} COMPONENT cpp)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/tpload DESTINATION include COMPONENT cpp)
+endif()
