@@ -19,6 +19,8 @@ done
 
 say() { echo "setup: $*"; }
 
+pip_install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
+
 has_header() {
   printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
     "${CXX:-c++}" ${CONDA_PREFIX:+"-I$CONDA_PREFIX/include"} -x c++ -E - &>/dev/null
@@ -98,13 +100,13 @@ make_venv() {
     echo "$folder" >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
   else
     say "installing torch into .venv (several gigabytes)"
-    .venv/bin/python -m pip install --quiet --disable-pip-version-check 'torch>=2.11'
+    pip_install 'torch>=2.11'
   fi
 
   local packages=(numpy safetensors)
-  if $with_tests; then packages+=(transformers accelerate pytest pytest-xdist); fi
+  if $with_tests; then packages+=(transformers accelerate pytest pytest-xdist 'setuptools>=70.1'); fi
   say "installing into .venv whichever are missing of: ${packages[*]}"
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check "${packages[@]}"
+  pip_install "${packages[@]}"
 }
 
 build() {
@@ -118,8 +120,27 @@ build() {
   cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 }
 
+# Some formats' own writers. Their dependencies are large and not needed, and without a writer its
+# tests only skip.
+install_format_writers() {
+  local package
+  for package in megatron-core fairscale; do
+    pip_install --no-deps --no-build-isolation "$package" || say "going on without $package"
+  done
+}
+
+install_own_package() {
+  say "installing the tpload package into .venv, with the binaries of build/"
+  rm -rf build-python/lib.*
+  TPLOAD_BUILD_DIR=build pip_install --no-deps --no-build-isolation --force-reinstall .
+}
+
 python=$(base_python)
 install_system_packages
 make_venv
 build
+if $with_tests; then
+  install_format_writers
+  install_own_package
+fi
 say "ready: build/tpload"

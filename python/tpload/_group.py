@@ -1,0 +1,151 @@
+"""Connects the ranks of a torch.distributed group, whatever its backend.
+
+No operation is ever started on the group itself, so a failed load leaves it as it was. Letters go
+through its store, and weights in host memory over gloo connections of our own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+GIVE_UP_SECONDS = 2
+POLL_SECONDS = 0.002
+LETTER_PART_BYTES = 4 << 20  # A TCPStore takes values of up to 8 MiB.
+LETTER_HEAD = struct.Struct("<II")  # The sender, and the number of further parts.
+
+Messages = list[tuple[int, memoryview]]
+
+
+class GroupLink:
+    """For one call. Each rank has a numbered queue of letters in the store."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.rank = group.rank()
+        self.size = group.size()
+        store = group.get_group_store()
+        call = store.add(f"tpload/calls/{self.rank}", 1)
+        self._store: Any = dist.PrefixStore(f"tpload/{call}", store)
+        self._letters_read = 0
+        self.gloo = Gloo(self._store, self.rank, self.size, timeout)
+
+    def post(self, peer: int, letter: bytes) -> None:
+        key = f"{peer}/{self._store.add(f'{peer}/count', 1)}"
+        starts = range(LETTER_PART_BYTES, len(letter), LETTER_PART_BYTES)
+        for part, start in enumerate(starts):
+            self._store.set(f"{key}/{part}", letter[start : start + LETTER_PART_BYTES])
+        self._store.set(key, LETTER_HEAD.pack(self.rank, len(starts)) + letter[:LETTER_PART_BYTES])
+
+    def poll(self) -> tuple[int, bytes] | None:
+        key = f"{self.rank}/{self._letters_read + 1}"
+        if not self._store.check([key]):
+            return None
+        self._letters_read += 1
+        first = self._take(key)
+        sender, more = LETTER_HEAD.unpack_from(first)
+        rest = [self._take(f"{key}/{part}") for part in range(more)]
+        return sender, b"".join([first[LETTER_HEAD.size :], *rest])
+
+    def close(self) -> bool:
+        """Rank 0 leaves last, since the store may live in its process."""
+        self.gloo.close()
+        if self.rank != 0:
+            self._empty_queue()
+            self._store.add("closed", 1)
+            return True
+        deadline = time.monotonic() + GIVE_UP_SECONDS
+        while self._store.add("closed", 0) < self.size - 1:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        self._empty_queue()
+        self._store.delete_key("closed")
+        return True
+
+    def _take(self, key: str) -> bytes:
+        value: bytes = self._store.get(key)
+        self._store.delete_key(key)
+        return value
+
+    def _empty_queue(self) -> None:
+        while self.poll() is not None:
+            pass
+        self._store.delete_key(f"{self.rank}/count")
+
+
+class Gloo:
+    """Gloo can only be waited for, never polled, so a thread runs the exchanges one by one."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        self._store = store
+        self._rank = rank
+        self._size = size
+        # Long enough that the job notices a stall first, since it can say who is missing.
+        self._timeout = timedelta(seconds=min(2 * timeout + 10, 1e6))
+        self._thread = ThreadPoolExecutor(1, "tpload-gloo")
+        self._abandoned = threading.Event()
+        self._connected: Future[Any] | None = None
+
+    def connect(self) -> None:
+        if self._connected is None:
+            self._connected = self._thread.submit(self._meet)
+
+    def exchange(self, sends: Messages, receives: Messages) -> Future[None]:
+        return self._thread.submit(self._exchange, sends, receives)
+
+    def abandon(self) -> bool:
+        """Whether no buffer will be touched any more."""
+        self._abandoned.set()
+        connected = self._connected
+        if connected is None or not connected.done() or connected.exception() is not None:
+            return True
+        # A wait that times out is the one way to make gloo close its connections.
+        never_sent = 1
+        for peer in set(range(self._size)) - {self._rank}:
+            with contextlib.suppress(RuntimeError):
+                byte = torch.empty(1, dtype=torch.uint8, device="cpu")
+                connected.result().recv([byte], peer, never_sent).wait(timedelta(milliseconds=1))
+        return self._wait_until_idle()
+
+    def close(self) -> None:
+        # A rank that had nothing to exchange may still be connecting, and the others with it.
+        self._abandoned.set()
+        if self._connected is not None:
+            self._wait_until_idle()
+        self._thread.shutdown(wait=False)
+        self._connected = None
+
+    def _wait_until_idle(self) -> bool:
+        return not wait([self._thread.submit(lambda: None)], GIVE_UP_SECONDS).not_done
+
+    def _meet(self) -> Any:
+        """Connecting blocks, so no rank starts until all are sure to: the first verdict holds."""
+        if self._store.add("gloo/ready", 1) == self._size:
+            self._store.compare_set("gloo/verdict", "", "go")
+        while not self._store.check(["gloo/verdict"]):
+            if self._abandoned.wait(POLL_SECONDS):
+                self._store.compare_set("gloo/verdict", "", "stop")
+        if self._store.get("gloo/verdict") != b"go":
+            raise RuntimeError("another rank gave up before gloo was connected")
+        store = dist.PrefixStore("gloo", self._store)
+        return dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
+
+    def _exchange(self, sends: Messages, receives: Messages) -> None:
+        if self._abandoned.is_set() or self._connected is None:
+            return
+        gloo = self._connected.result()
+        works = [
+            start([torch.frombuffer(buffer, dtype=torch.uint8)], peer, 0)
+            for start, messages in ((gloo.recv, receives), (gloo.send, sends))
+            for peer, buffer in messages
+        ]
+        for work in works:
+            work.wait()

@@ -1,0 +1,178 @@
+"""Four ranks of a gloo group, which run each check in turn.
+
+They are forked, so that torch is imported once. Each check leaves one verdict per rank.
+"""
+
+import importlib
+import signal
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tpload
+from support.bits import assert_ranks_hold, assert_same_bits
+from support.checkpoints import write_hf, write_safetensors
+from support.models import Llama, random_tensors
+from support.reference import slices
+from tpload import _group
+
+RANKS = 4
+MODEL = Llama()
+OPTIONS = {"device": "cpu", "exchange": "always", "staging": "1MiB", "timeout": 60}
+PLAIN = random_tensors({"odd": (13, 7), "even": (16, 8), "tiny": (2, 3)}, torch.float32)
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+
+
+def assert_loads(scratch, group=None):
+    weights = tpload.load(scratch / "llama", group=group, **OPTIONS)
+    expected = slices(MODEL.hf_tensors(), MODEL, dist.get_world_size(group))
+    assert_ranks_hold([dict(weights)], [expected[dist.get_rank(group)]])
+    return weights
+
+
+@check
+def loads_over_gloo_without_mpi(scratch, rank):
+    assert assert_loads(scratch).report["transport"] == "gloo"
+    assert "libmpi" not in Path("/proc/self/maps").read_text()
+
+
+@check
+def sub_groups_load_apart(scratch, rank):
+    groups = [dist.new_group([0]), dist.new_group([1, 2, 3])]
+    assert_loads(scratch, groups[min(rank, 1)])
+
+
+@check
+def long_letters_arrive(scratch, rank):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_group, "LETTER_PART_BYTES", 300)
+        assert_loads(scratch)
+
+
+@check
+def placements_are_the_wanted_boxes(scratch, rank):
+    from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    line, square = DeviceMesh("cpu", [3, 1, 0, 2]), DeviceMesh("cpu", [[0, 1], [2, 3]])
+    for mesh, placements in [
+        (line, [Shard(0)]),
+        (line, [Shard(-1)]),
+        (line, [_StridedShard(0, split_factor=2)]),
+        (square, [Shard(0), Shard(1)]),
+        (square, [Shard(0), Shard(0)]),
+        (square, [Replicate(), Shard(1)]),
+        (square, [_StridedShard(0, split_factor=2), Shard(0)]),
+        (DeviceMesh("cpu", [1, 2]), [Shard(0)]),
+    ]:
+
+        def spread(whole, mesh=mesh, placements=placements):
+            return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+        tensors = {name: spread(torch.zeros_like(whole).half()) for name, whole in PLAIN.items()}
+        tpload.load_into(tensors, scratch / "plain", **OPTIONS)
+        for name, whole in PLAIN.items():
+            expected = spread(whole.half()).to_local()
+            assert_same_bits(tensors[name].to_local(), expected, f"{name} as {placements}")
+
+
+@check
+def a_fully_sharded_meta_model_runs(scratch, rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = torch.nn.Linear(7, 13, bias=False, device="meta")
+    fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
+    tpload.load_into(model, scratch / "linear", **OPTIONS)
+    assert torch.equal(model(torch.eye(7)), PLAIN["odd"].T)
+
+
+@check
+def one_ranks_wrong_argument_raises_on_all(scratch, rank):
+    error = TypeError if rank == 2 else tpload.RequestError
+    with pytest.raises(error, match="no option 'dtyp'" if rank == 2 else r"rank 2.*'dtyp'"):
+        tpload.load(scratch / "llama", **OPTIONS | ({"dtyp": "fp16"} if rank == 2 else {}))
+    assert_loads(scratch)
+
+
+@check
+def one_ranks_ctrl_c_raises_on_all(scratch, rank):
+    def press(progress):
+        if rank == 1 and progress.phase == "plan":
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt if rank == 1 else tpload.Error):
+        tpload.load(scratch / "llama", on_progress=press, **OPTIONS)
+    assert_loads(scratch)
+
+
+@check
+def a_failure_amid_the_exchange_leaves_the_group_usable(scratch, rank):
+    with pytest.raises(tpload.Error, match="'large' holds a value too large"):
+        tpload.load_into({"large": torch.zeros(1 << 21).half()}, scratch / "large", **OPTIONS)
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total == RANKS
+    assert_loads(scratch)
+
+
+@check
+def a_rank_that_stays_away_is_named(scratch, rank):
+    def load():
+        with pytest.raises(tpload.Error, match="rank 3"):
+            tpload.load(scratch / "llama", **OPTIONS | {"timeout": 1})
+
+    if rank != 3:
+        load()
+    dist.barrier()
+    if rank == 3:
+        load()
+    dist.barrier()
+    assert_loads(scratch)
+
+
+@check
+def saved_shards_load_on_other_ranks(scratch, rank):
+    tpload.save(assert_loads(scratch), scratch / "saved")
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+    weights = tpload.load(scratch / "saved", group=pair, **OPTIONS)
+    assert_ranks_hold([dict(weights)], [slices(MODEL.hf_tensors(), MODEL, 2)[rank % 2]])
+
+
+def run_rank(rank, scratch):
+    meeting = f"file://{scratch}/store"
+    dist.init_process_group("gloo", meeting, timedelta(seconds=60), RANKS, rank)
+    for name, function in CHECKS.items():
+        verdict = "passed"
+        try:
+            function(scratch, rank)
+        except BaseException:
+            verdict = traceback.format_exc()
+        (scratch / f"{name}.{rank}").write_text(verdict)
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+def main(scratch):
+    importlib.import_module("torch.distributed.fsdp")  # Once, before the fork.
+    large = torch.ones(1 << 21)
+    large[1 << 20] = 70000
+    write_hf(scratch / "llama", MODEL)
+    write_safetensors(scratch / "plain", PLAIN)
+    write_safetensors(scratch / "linear", {"weight": PLAIN["odd"]})
+    write_safetensors(scratch / "large", {"large": large})
+    torch.multiprocessing.start_processes(run_rank, (scratch,), RANKS, start_method="fork")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

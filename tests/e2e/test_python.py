@@ -1,0 +1,211 @@
+"""The Python library in one process."""
+
+import gc
+import json
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+
+import tpload
+from support.bits import assert_ranks_hold, assert_same_bits
+from support.checkpoints import write_hf, write_safetensors
+from support.command import run
+from support.models import Llama
+from support.programs import output_of
+from tpload import _native
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def llama(folder):
+    write_hf(folder, Llama(tied=True))
+    return Llama(tied=True).hf_tensors()
+
+
+def test_load_gives_tensors_that_outlive_it(folder, llama):
+    weights = tpload.load(folder, dtype=torch.float16, keep_fp32=["norm"], device="cpu")
+    assert weights["lm_head.weight"] is weights["model.embed_tokens.weight"]
+    assert weights.report["bytes_read"] == sum(tensor.nbytes for tensor in llama.values())
+    with pytest.raises(KeyError, match=NORM):
+        weights["model.nrom.weight"]
+    tensors = {name: weights[name] for name in llama}
+    del weights
+    gc.collect()
+    expected = {name: t.float() if name == NORM else t.half() for name, t in llama.items()}
+    assert_ranks_hold([tensors], [expected])
+
+
+def test_load_takes_every_kind_of_tensor(folder):
+    stored = {
+        "scalar": torch.tensor(7),
+        "empty": torch.ones(0, 3),
+        "mask": torch.tensor([True, False]),
+        "fp8": torch.arange(6.0).view(2, 3).to(torch.float8_e4m3fn),
+    }
+    write_safetensors(folder, stored)
+    assert_ranks_hold([dict(tpload.load(folder, device="cpu"))], [stored])
+    blanks = {name: torch.zeros_like(tensor) for name, tensor in stored.items()}
+    tpload.load_into(blanks, folder)
+    assert_ranks_hold([blanks], [stored])
+
+
+def test_plan_and_inspect_say_what_the_command_does(folder, llama):
+    assert tpload.inspect(folder) == json.loads(run("inspect", folder, "--json").stdout)
+    printed = run("plan", folder, "--tp", 2, "--pp", 2, "--dtype", "fp32", "--json").succeeded()
+    assert tpload.plan(folder, tp=2, pp=2, dtype=torch.float32) == json.loads(printed.stdout)
+
+
+def test_inspect_loads_neither_torch_nor_mpi(folder, llama):
+    script = (
+        "import sys, tpload; tpload.inspect(sys.argv[1]); print(open('/proc/self/maps').read())"
+    )
+    libraries = output_of(sys.executable, "-c", script, folder)
+    assert "libtpload_core" in libraries
+    assert "libtorch" not in libraries
+    assert "libmpi" not in libraries
+
+
+def test_options_name_every_option_of_the_command():
+    assert set(tpload.Options.__annotations__) == {n.replace("-", "_") for n in _native.REPEATABLE}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"dtyp": "fp16"}, TypeError, "did you mean 'dtype'"),
+        ({"tp": [2]}, TypeError, "'tp' cannot be a list"),
+        ({"tp": 1.5}, ValueError, "not a whole number"),
+        ({"tp": 2}, ValueError, "needs 2 ranks"),
+        ({"dtype": torch.int8}, ValueError, "int8"),
+        ({"timeout": -1}, ValueError, "timeout"),
+        ({"device": "mps"}, ValueError, "none of auto, cuda, cpu"),
+        ({"group": "world"}, TypeError, "ProcessGroup"),
+    ],
+)
+def test_wrong_arguments_raise_ordinary_exceptions(folder, llama, options, error, words):
+    with pytest.raises(error, match=words):
+        tpload.load(folder, **options)
+
+
+def test_a_broken_checkpoint_names_its_file(folder, llama):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(tpload.Error, match=file.name) as caught:
+        tpload.load(folder)
+    assert not isinstance(caught.value, ValueError)
+
+
+def test_another_torch_is_refused(folder, llama, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.1.0")
+    with pytest.raises(tpload.Error, match=rf"{_native.TORCH_VERSION}.*torch 2\.1\.0"):
+        tpload.load(folder)
+
+
+def test_ctrl_c_ends_a_load(folder, llama):
+    phases = []
+
+    def press(progress):
+        phases.append(progress.phase)
+        signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tpload.load(folder, on_progress=press)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert "load" not in phases
+    assert NORM in tpload.load(folder, device="cpu")
+
+
+def test_other_threads_run_during_a_load(folder, llama):
+    """Python is told not to switch threads, so the other one runs only if the load lets it."""
+    started, ticks, seen = threading.Event(), [], {}
+
+    def watch(progress):
+        if progress.phase == "open":
+            started.set()
+        seen[progress.phase] = len(ticks)
+
+    def tick():
+        started.wait()
+        ticks.append(None)
+
+    write_safetensors(folder / "many", {str(i): torch.ones(4) for i in range(5000)})
+    thread = threading.Thread(target=tick, daemon=True)
+    thread.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        tpload.load(folder / "many", on_progress=watch, device="cpu")
+    finally:
+        sys.setswitchinterval(interval)
+    assert seen["load"] == 1
+
+
+def test_load_into_swaps_weights_in_place(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.BatchNorm1d(3)).half()
+    addresses = [tensor.data_ptr() for tensor in model.state_dict().values()]
+    for version in range(2):
+        stored = {n: torch.randn(t.shape) * 9 for n, t in model.state_dict().items()}
+        stored["1.num_batches_tracked"] = torch.tensor(version + 4)
+        loss = (model[0].weight ** 2).sum()
+        tpload.load_into(model, write_safetensors(tmp_path / str(version), stored))
+        for name, tensor in model.state_dict().items():
+            assert_same_bits(tensor, stored[name].to(tensor.dtype), name)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert model[0].weight.dtype == torch.float16
+    assert addresses == [tensor.data_ptr() for tensor in model.state_dict().values()]
+
+
+def test_load_into_lists_all_that_does_not_fit(folder):
+    write_safetensors(folder, {name: torch.ones(2) for name in ("good", "wide", "spare", "same")})
+    tensors = {"good": torch.zeros(2), "absent": torch.zeros(2)}
+    wrong = {"wide": torch.zeros(3), "same": torch.zeros(1).expand(2)}
+    listed = r"(?s)missing.*absent.*unexpected.*spare.*'wide' is \[3\].*'same'.*share memory"
+    with pytest.raises(ValueError, match=listed):
+        tpload.load_into(tensors | wrong, folder, strict=False)
+    assert not tensors["good"].any()
+
+    filled = tpload.load_into(tensors, folder, strict=False)
+    assert (filled.missing, sorted(filled.unexpected)) == (["absent"], ["same", "spare", "wide"])
+    assert tensors["good"].all()
+    assert not tensors["absent"].any()
+
+
+def test_a_tie_that_is_stored_twice_must_agree(tmp_path):
+    tied = dict.fromkeys("ab", torch.zeros(1 << 17))
+    stored = {"a": torch.arange(1 << 17).float(), "b": torch.arange(1 << 17).float()}
+    tpload.load_into(tied, write_safetensors(tmp_path / "equal", stored), staging="1MiB")
+    assert torch.equal(tied["b"], stored["b"])
+    stored["b"][-1] = 0
+    with pytest.raises(ValueError, match="stored with different values"):
+        tpload.load_into(tied, write_safetensors(tmp_path / "apart", stored), staging="1MiB")
+
+
+def test_save_writes_present_values_and_keeps_what_is_there(folder, llama, tmp_path):
+    weights = tpload.load(folder, device="cpu")
+    tpload.save(weights, tmp_path / "saved")
+    weights[NORM].mul_(2)
+    with pytest.raises(tpload.Error, match="saved"):
+        tpload.save(weights, tmp_path / "saved")
+    assert torch.equal(tpload.load(tmp_path / "saved", device="cpu")[NORM], llama[NORM])
+    tpload.save(weights, tmp_path / "saved", force=True)
+    assert torch.equal(tpload.load(tmp_path / "saved", device="cpu")[NORM], llama[NORM] * 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU on this machine")
+def test_tensors_on_a_gpu(folder, llama, tmp_path):
+    weights = tpload.load(folder, device="cuda:0")
+    assert weights[NORM].device == torch.device("cuda", 0)
+    tpload.save(weights, tmp_path / "saved")
+    blanks = {name: torch.zeros_like(t, device="cuda:0") for name, t in llama.items()}
+    tpload.load_into(blanks, tmp_path / "saved")
+    assert_ranks_hold([{name: tensor.cpu() for name, tensor in blanks.items()}], [llama])
