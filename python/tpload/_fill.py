@@ -128,10 +128,9 @@ class Filler:
         return self._made[index].data_ptr()
 
     def _move_own_buffers(self) -> None:
-        """Those that no checkpoint holds follow the new tensors to their device."""
-        if not self._made:
-            return
-        device = next(iter(self._made.values())).device
+        """Those that no checkpoint holds follow the other tensors to their device."""
+        tensors = [*self._made.values(), *self._model.parameters()]
+        device = next((each.device for each in tensors if not each.is_meta), None)
         kept = [
             (member, member.tensor)
             for member in members_of(self._model)

@@ -21,7 +21,10 @@ void follow_devices(const std::vector<Slot>& slots, Options& options) {
     options.gpu = slot.storage->gpu;
     return;
   }
-  if (!allocates) options.device = DeviceKind::cpu;
+  const bool some_on_host =
+      std::ranges::any_of(slots, [](const Slot& slot) { return slot.storage.has_value(); });
+  if (!allocates || (some_on_host && options.device == DeviceKind::automatic && !options.gpu))
+    options.device = DeviceKind::cpu;
 }
 
 class Filler {

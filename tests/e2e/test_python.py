@@ -2,9 +2,11 @@
 
 import gc
 import json
+import re
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -162,6 +164,22 @@ def test_load_into_swaps_weights_in_place(tmp_path):
             loss.backward()
     assert model[0].weight.dtype == torch.float16
     assert addresses == [tensor.data_ptr() for tensor in model.state_dict().values()]
+
+
+def test_load_into_needs_no_memory_beyond_the_staging(folder):
+    def peak_bytes():
+        return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    write_safetensors(folder, {"wide": torch.ones(4096, 8192, dtype=torch.float16)})
+    tensors = {"wide": torch.full((4096, 8192), 2.0)}
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        pytest.skip("this kernel cannot reset a process's peak memory")
+    before = peak_bytes()
+    tpload.load_into(tensors, folder, staging="8MiB")
+    assert peak_bytes() - before < 16 << 20
+    assert tensors["wide"].eq(1).all()
 
 
 def test_load_into_lists_all_that_does_not_fit(folder):
