@@ -125,7 +125,10 @@ Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Opti
 std::string missing_tensors_warning(const Checkpoint& checkpoint) {
   if (checkpoint.missing.empty()) return "";
   return cat("the checkpoint lacks ", counted(std::ssize(checkpoint.missing), "tensor"),
-             " that the model has: ", printable(join(checkpoint.missing, ", ", 4)));
+             " that the model has: ", printable(join(checkpoint.missing, ", ", 4)),
+             checkpoint.other_sets.empty()
+                 ? ""
+                 : "; not read: " + printable(join(checkpoint.other_sets, ", ", 4)));
 }
 
 std::string no_architecture_advice(const Checkpoint& checkpoint) {

@@ -34,9 +34,9 @@ std::size_t non_finite_length(std::string_view text) {
 }
 
 /// Plain UTF-8 JSON, checked against the limits before the parser spends memory on it.
-std::string normalized(std::string_view text) {
+std::string normalized(std::string_view text, bool non_finite_is_null) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    return normalized(from_utf16(text, text[0] == '\xfe'));
+    return normalized(from_utf16(text, text[0] == '\xfe'), non_finite_is_null);
   }
   std::string plain;
   std::size_t copied = 0;
@@ -57,7 +57,8 @@ std::string normalized(std::string_view text) {
       if (++depth > kDeepestJson) throw failure("JSON nested over ", kDeepestJson, " deep");
     } else if (c == ']' || c == '}') {
       --depth;
-    } else if (const std::size_t length = non_finite_length(text.substr(i))) {
+    } else if (const std::size_t length =
+                   non_finite_is_null ? non_finite_length(text.substr(i)) : 0) {
       plain.append(text.substr(copied, i - copied)).append("null");
       copied = i + length;
       i = copied - 1;
@@ -70,7 +71,7 @@ std::string normalized(std::string_view text) {
 template <class Value>
 Value parse_as(std::string_view text, typename Value::parser_callback_t callback) {
   try {
-    return Value::parse(normalized(text), std::move(callback));
+    return Value::parse(normalized(text, std::is_same_v<Value, SortedJson>), std::move(callback));
   } catch (const nlohmann::json::exception& error) {
     const std::string_view message = error.what();
     throw failure("not valid JSON: ", printable(message.substr(message.find("] ") + 2, 300)));

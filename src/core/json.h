@@ -20,7 +20,7 @@ using SortedJson = nlohmann::json;
 /// Infinity, which become null. A syntax error gives the line and the column.
 SortedJson parse_json(std::string_view text);
 
-/// The same, for a file written by hand: it keeps the order, and refuses a key given twice.
+/// For a file written by hand: it keeps the order, and refuses NaN and a key given twice.
 Json parse_ordered_json(std::string_view text);
 
 /// Replaces bytes that are not UTF-8, which a file name may hold.
