@@ -85,6 +85,7 @@ std::vector<Room> own_rooms(Source& source, const Mesh& mesh, const std::vector<
   const int own_stage = mesh.stage_of(source.job().rank());
   const int64_t host = free_on_host(source.job(), mesh, kind);
   std::vector<Room> rooms;
+  rooms.reserve(gpus.size() + 1);
   for (int i = 0; i < std::ssize(gpus); ++i) {
     rooms.push_back({Home::of_stage(own_stage + i),
                      gpus[i] < 0 ? host : source.hardware().runtime->free_bytes(gpus[i])});

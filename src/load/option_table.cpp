@@ -58,7 +58,7 @@ using Text = const std::string&;
 
 // clang-format off
 const OptionSpec kSpecs[] = {  // NOLINT(modernize-avoid-c-arrays): its length is its own business.
-    {placement, "tp", "N", "Tensor-parallel size (default: the ranks that are left)",
+    {placement, "tp", "N", "Tensor-parallel size (default: for load the ranks left, else 1)",
      [](Options& o, Text text) { o.tp = whole_number(text); },
      [](const Options& o) { return o.tp ? cat(*o.tp) : ""; }},
     {placement, "pp", "N", "Pipeline stages (default: 1, or those of the device map)",

@@ -293,7 +293,8 @@ std::optional<Architecture> find_architecture(const std::string& model_type) {
   const std::string wanted = dump_json(model_type);
   // Relatives mention the type too, and the file of the same name is nearly always the one.
   std::vector<BuiltinArchitecture> files = builtin_architectures();
-  std::ranges::stable_partition(files, [&](const auto& file) { return file.name == model_type; });
+  std::stable_partition(files.begin(), files.end(),
+                        [&](const auto& file) { return file.name == model_type; });
   for (const auto& [name, text] : files) {
     // Most files can be ruled out unparsed.
     if (text.find(wanted) == std::string_view::npos) continue;
