@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 GIVE_UP_SECONDS = 2
 POLL_SECONDS = 0.002
@@ -33,7 +34,7 @@ class GroupLink:
         self.size = group.size()
         store = group.get_group_store()
         call = store.add(f"tpload/calls/{self.rank}", 1)
-        self._store: Any = dist.PrefixStore(f"tpload/{call}", store)
+        self._store: Any = PrefixStore(f"tpload/{call}", store)
         self._letters_read = 0
         self.gloo = Gloo(self._store, self.rank, self.size, timeout)
 
@@ -135,7 +136,7 @@ class Gloo:
                 self._store.compare_set("gloo/verdict", "", "stop")
         if self._store.get("gloo/verdict") != b"go":
             raise RuntimeError("another rank gave up before gloo was connected")
-        store = dist.PrefixStore("gloo", self._store)
+        store = PrefixStore("gloo", self._store)
         return dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:

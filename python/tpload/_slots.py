@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from tpload import _native
 from tpload._dtensor import Region, local_part, region_of
@@ -65,6 +66,6 @@ def take_tensors(loaded: _native.Loaded) -> dict[str, torch.Tensor]:
         if memory is None:
             tensor = torch.empty(shape, dtype=dtype_named(dtype), device=device_numbered(gpu))
         else:
-            tensor = torch.from_dlpack(memory).view(dtype_named(dtype)).view(shape).detach()
+            tensor = from_dlpack(memory).view(dtype_named(dtype)).view(shape).detach()
         tensors |= dict.fromkeys(names, tensor)
     return tensors
