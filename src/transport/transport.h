@@ -32,7 +32,8 @@ class Transport {
   virtual void finish() = 0;
 
   /// Collective, in place of `finish` after a failure: gives up what is under way, within about two
-  /// seconds even if a peer is gone. False if a buffer may still be touched, and must never be freed.
+  /// seconds even if a peer is gone. False if a buffer may still be touched, and must never be
+  /// freed.
   virtual bool abandon() noexcept = 0;
 };
 

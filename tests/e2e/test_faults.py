@@ -3,6 +3,7 @@
 import socket
 
 import pytest
+
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf
 from support.command import BUILD, run

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf, write_safetensors
 from support.command import run

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf, write_meta, write_safetensors
 from support.loading import try_load
@@ -63,7 +64,7 @@ def test_meta_to_hf(folder, load, device, shards, tp):
 
 
 def test_the_row_order_is_that_of_transformers(folder, load):
-    """Meta turns neighbouring rows as complex numbers; transformers must then see the same scores."""
+    """Meta turns neighbouring rows as complex numbers; transformers must get the same scores."""
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
     model = Llama(heads=2, kv_heads=2, head_dim=8, layers=1, dtype=torch.float32)

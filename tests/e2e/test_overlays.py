@@ -1,6 +1,7 @@
 """--overlay with full checkpoints; the format tests cover diffs."""
 
 import torch
+
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf, write_safetensors
 from support.loading import try_load

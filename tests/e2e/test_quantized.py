@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_safetensors
 from support.loading import try_load
