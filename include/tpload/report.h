@@ -26,7 +26,7 @@ struct Report {
   /// From first touching the checkpoint until the last byte is in place on the slowest rank.
   double seconds = 0;
   std::int64_t bytes_read = 0;
-  std::string transport;  ///< "mpi", "nccl", or "none" if no weights passed between ranks.
+  std::string transport;  ///< "mpi", "nccl", "gloo", or "none" if no weights were sent.
 
   /// The longest that any rank spent on each. Reading, exchange and placing overlap.
   std::map<std::string, double> phases;

@@ -1,5 +1,7 @@
 #include "engine/reader.h"
 
+#include <climits>
+
 #include "device/copy.h"
 #include "device/host_memory.h"
 
@@ -139,7 +141,7 @@ void Reader::transfer(const View& stored, const Outlet& outlet) {
   const bool skips_gaps = gaps > 0 && gaps / (stored.bytes() / run) >= cheap_gap(access_) * 7 / 8;
   const int64_t longest = window_bytes(access_, outlet.target == nullptr);
   for_each_window(stored, skips_gaps ? std::min(run, longest) : longest, [&](const View& window) {
-    if (read_in_place(window, outlet)) return;
+    if (read_in_place(window, outlet) || scatter_rows(window, outlet)) return;
     if (hull(fetched_, window.byte_range()) != fetched_) fetch(window.byte_range());
     Memory source{bounce_.get(), window};
     source.view.offset -= fetched_.begin;
@@ -159,6 +161,41 @@ bool Reader::read_in_place(const View& window, const Outlet& outlet) {
   file_->read({window.offset, window.offset + window.bytes()}, part.data());
   files_.count_read(window.bytes());
   if (observer_ && outlet.target != nullptr) observer_(*outlet.target, file_index_, part);
+  return true;
+}
+
+/// A cached band of whole rows goes straight to the places of its columns, if they are wide enough.
+bool Reader::scatter_rows(const View& window, const Outlet& outlet) {
+  constexpr int64_t kNarrowestRun = kKiB;
+  if (access_ != Access::cached || observer_ || window.box.ndim() != 2 || !window.is_dense())
+    return false;
+  const int64_t rows = window.box.shape[0];
+  const int64_t columns = std::ssize(outlet.destinations);
+  if (rows * columns > IOV_MAX) return false;
+  places_.resize(rows * columns);
+  int64_t next_column = window.box.origin[1];
+  for (int64_t i = 0; i < columns; ++i) {
+    const Memory& destination = outlet.destinations[i];
+    const Box box = window.box.with(1, destination.view.box.along(1));
+    const int64_t run = box.shape[1] * width(window.dtype);
+    if (box.origin[1] != next_column || run < kNarrowestRun ||
+        !destination.view.box.contains(box) || destination.view.dtype != window.dtype ||
+        destination.view.strides[1] != width(window.dtype)) {
+      return false;
+    }
+    next_column += box.shape[1];
+    std::byte* first = destination.narrowed(box).data();
+    for (int64_t row = 0; row < rows; ++row) {
+      places_[row * columns + i] = {first + row * destination.view.strides[0],
+                                    static_cast<std::size_t>(run)};
+    }
+  }
+  // After a short or failed read, the plain way retries, or says what is wrong.
+  if (next_column != window.box.along(1).end ||
+      preadv(file_->descriptor(), places_.data(), static_cast<int>(places_.size()),
+             window.offset) != window.bytes())
+    return false;
+  files_.count_read(window.bytes());
   return true;
 }
 

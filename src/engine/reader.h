@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include <span>
 
 #include "device/device.h"
@@ -38,6 +40,7 @@ class Reader {
   void use_file(int file);
   void transfer(const View& stored, const Outlet& outlet);
   bool read_in_place(const View& window, const Outlet& outlet);
+  bool scatter_rows(const View& window, const Outlet& outlet);
   void deliver(const Memory& source, const Outlet& outlet) const;
   void fetch(Range range);
 
@@ -54,6 +57,7 @@ class Reader {
   Access access_ = Access::cached;
   Range fetched_;  ///< The bytes of the file that are in the bounce buffer.
   std::vector<Memory> destinations_;
+  std::vector<iovec> places_;
 };
 
 }  // namespace tpload

@@ -6,8 +6,9 @@
 namespace tpload {
 namespace {
 
-/// From the page cache, a read of one page costs about what passing it to another rank does.
-constexpr int64_t kShortestCachedRun = 4 * kKiB;
+/// From the page cache, shorter runs cost more in system calls than in passing them to another
+/// rank.
+constexpr int64_t kShortestCachedRun = 64 * kKiB;
 
 /// A disk or a file server needs many requests in flight, however few the CPUs.
 constexpr int kLeastThreadsForDisks = 8;

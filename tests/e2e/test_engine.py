@@ -69,3 +69,10 @@ def test_tensor_beyond_4_gib_is_exchanged(load, folder, tmp_path):
                 assert torch.equal(held["huge"][start:end], torch.arange(start, end)), start
     finally:
         shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("tp", [2, 3])
+def test_wide_columns_are_scattered_from_the_page_cache(folder, load, device, tp):
+    model = Llama(heads=6, kv_heads=6, head_dim=128, layers=1, dtype=torch.float32)
+    loaded = load(write_hf(folder, model), "--io", "cached", ranks=tp, device=device)
+    assert_ranks_hold(loaded.ranks, slices(model.hf_tensors(), model, tp))
