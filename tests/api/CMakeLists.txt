@@ -2,6 +2,9 @@ if(NOT TARGET tpload)
   return()
 endif()
 
+# Optimising these would take longer than running them.
+add_compile_options(-O0)
+
 add_executable(api_tests api_test.cpp)
 target_link_libraries(api_tests PRIVATE tpload tpload_mpi_test_main)
 add_mpi_test(api api_tests 3)

@@ -2,6 +2,9 @@ if(NOT TARGET tpload_mpi)
   return()
 endif()
 
+# Optimising these would take longer than running them.
+add_compile_options(-O0)
+
 add_library(tpload_mpi_test_main STATIC test_main.cpp)
 target_link_libraries(tpload_mpi_test_main PUBLIC tpload_mpi GTest::gmock GTest::gtest)
 
