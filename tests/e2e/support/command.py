@@ -71,12 +71,16 @@ def run(
         command = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", "1", *rank_command(0)]
         for rank in range(1, ranks):
             command += [":", "-np", "1", *rank_command(rank)]
+    return execute(command, os.environ, deadline, stderr=stderr)
 
+
+def execute(command, environment, deadline, stderr=subprocess.PIPE, cwd=None):
     # Jobs that start together race to make and remove Open MPI's folder, unless each has its own.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         process = subprocess.Popen(
-            command,
-            env=os.environ | MPI_ENVIRONMENT | {"TMPDIR": scratch},
+            list(map(str, command)),
+            env=environment | MPI_ENVIRONMENT | {"TMPDIR": scratch},
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr,

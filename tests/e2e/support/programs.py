@@ -2,18 +2,14 @@
 
 import os
 import socket
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import pytest
-
-from support.command import MPI_ENVIRONMENT, _stop
+from support.command import execute
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples"
-ENVIRONMENT = MPI_ENVIRONMENT | {
+ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
@@ -22,25 +18,9 @@ ENVIRONMENT = MPI_ENVIRONMENT | {
 
 def output_of(*command, deadline=300, environment=None, cwd=None):
     """The standard output of a command that must succeed."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        process = subprocess.Popen(
-            list(map(str, command)),
-            env=(environment or os.environ) | ENVIRONMENT | {"TMPDIR": scratch},
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-        try:
-            output, errors = process.communicate(timeout=deadline)
-        except subprocess.TimeoutExpired as expired:
-            pytest.fail(f"still running after {deadline} s: {command}\n{expired.stderr}")
-        finally:
-            _stop(process)
-    assert process.returncode == 0, output + errors
-    return output
+    outcome = execute(command, (environment or os.environ) | ENVIRONMENT, deadline, cwd=cwd)
+    assert outcome.status == 0, outcome.stdout + outcome.stderr
+    return outcome.stdout
 
 
 def mpirun(ranks):
