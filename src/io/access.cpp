@@ -70,10 +70,6 @@ bool reads_at_memory_speed(const File& file) {
 
 }  // namespace
 
-std::string_view access_name(Access access) {
-  return access == Access::cached ? "cached" : access == Access::direct ? "direct" : "buffered";
-}
-
 Access probe_access(const File& file) {
   struct statfs system {};
   fstatfs(file.descriptor(), &system);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 #include "io/file.h"
 
@@ -13,8 +12,6 @@ enum class Access : std::uint8_t {
   direct,    ///< Large reads past the page cache, many at once.
   buffered,  ///< Large reads through the page cache, many at once: for network file systems.
 };
-
-std::string_view access_name(Access access);
 
 /// Judges by the file system, and by samples of the page cache.
 Access probe_access(const File& file);
