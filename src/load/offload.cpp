@@ -87,15 +87,9 @@ void OffloadFolder::read_window(std::size_t tensor, const Memory& window) {
   const int tp_index = placement_.mesh.tp_index_of(source_.job().rank());
   if (slicing.padding[tp_index]) std::fill_n(window.base, window.view.bytes(), std::byte{0});
   std::vector<Mover::Wanted> wanted;
-  for (const Share& share : slicing.shares) {
-    const Share::Holder* holder = share.holder(tp_index);
-    if (holder == nullptr) continue;
-    const auto part = intersect({holder->at, share.box.shape}, window.view.box);
-    if (!part) continue;
-    const Dims origin = translated(part->origin, holder->at, share.box.origin);
-    wanted.push_back({&source_.checkpoint().tensors[tensor],
-                      {window.base, window.view.narrowed(*part).moved_to(origin)}});
-  }
+  for_each_share_in(slicing, tp_index, window, [&](const Share&, const Memory& part) {
+    wanted.push_back({&source_.checkpoint().tensors[tensor], part});
+  });
   source_.mover().read(wanted);
 }
 

@@ -51,4 +51,16 @@ Slicing slice_tensor(const Dims& shape, const SplitRule* rule, int tp) {
   return slicing;
 }
 
+void for_each_share_in(const Slicing& slicing, int tp_index, const Memory& band,
+                       const std::function<void(const Share&, const Memory&)>& visit) {
+  for (const Share& share : slicing.shares) {
+    const Share::Holder* holder = share.holder(tp_index);
+    if (holder == nullptr) continue;
+    if (const auto part = intersect({holder->at, share.box.shape}, band.view.box)) {
+      const Dims origin = translated(part->origin, holder->at, share.box.origin);
+      visit(share, {band.base, band.view.narrowed(*part).moved_to(origin)});
+    }
+  }
+}
+
 }  // namespace tpload

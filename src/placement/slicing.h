@@ -1,9 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
-#include "core/box.h"
+#include "core/view.h"
 #include "model/split.h"
 
 namespace tpload {
@@ -44,5 +45,10 @@ struct Slicing {
 
 /// `rule` has no obstacle at this size; if it is null, every rank holds the whole tensor.
 Slicing slice_tensor(const Dims& shape, const SplitRule* rule, int tp);
+
+/// `band` is a box of that rank's own tensor. Visits its parts that are not padding, in the whole
+/// tensor's coordinates.
+void for_each_share_in(const Slicing& slicing, int tp_index, const Memory& band,
+                       const std::function<void(const Share&, const Memory&)>& visit);
 
 }  // namespace tpload

@@ -52,18 +52,6 @@ void for_each_held_band(Job& job, WorkerPool& pool, std::span<const HeldTensor> 
   await_tasks(job, pool, tasks, bytes_done, own_work);
 }
 
-void for_each_share_in(const Slicing& slicing, int tp_index, const Memory& band,
-                       const std::function<void(const Share&, const Memory&)>& visit) {
-  for (const Share& share : slicing.shares) {
-    const Share::Holder* holder = share.holder(tp_index);
-    if (holder == nullptr) continue;
-    if (const auto part = intersect({holder->at, share.box.shape}, band.view.box)) {
-      const Dims origin = translated(part->origin, holder->at, share.box.origin);
-      visit(share, {band.base, band.view.narrowed(*part).moved_to(origin)});
-    }
-  }
-}
-
 int first_holder(const Placement& placement, std::size_t tensor, const Share& share) {
   return placement.mesh.seat(placement.tensors[tensor].stages.front(),
                              share.holders.front().tp_index);

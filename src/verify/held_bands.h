@@ -12,10 +12,6 @@ using HeldVisitor = std::function<void(std::size_t held, const Memory& band)>;
 void for_each_held_band(Job& job, WorkerPool& pool, std::span<const HeldTensor> held,
                         int64_t staging, std::string_view own_work, const HeldVisitor& visit);
 
-/// Visits the parts of such a band that are not padding, in the whole tensor's coordinates.
-void for_each_share_in(const Slicing& slicing, int tp_index, const Memory& band,
-                       const std::function<void(const Share&, const Memory&)>& visit);
-
 /// The lowest rank of the mesh that holds a share. It answers for the share where one rank must.
 int first_holder(const Placement& placement, std::size_t tensor, const Share& share);
 
