@@ -58,6 +58,7 @@ struct Options {
   Io io = Io::automatic;
   std::optional<int> threads;
   bool verify = false;
+  std::string trace;  ///< Where rank 0 writes a timeline of all ranks, for Perfetto.
 
   /// The caller's `ncclComm_t`, over the same ranks in the same order, and its `cudaStream_t`.
   void* nccl_comm = nullptr;

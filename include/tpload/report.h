@@ -31,6 +31,10 @@ struct Report {
   /// The longest that any rank spent on each. Reading, exchange and placing overlap.
   std::map<std::string, double> phases;
 
+  /// The rank that worked longest, waits for other ranks aside, and what took most of its time.
+  int slowest_rank = 0;
+  std::string slowest_phase;
+
   std::vector<RankReport> ranks;
   std::vector<std::string> warnings;
 };

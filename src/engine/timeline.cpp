@@ -5,14 +5,20 @@
 namespace tpload {
 
 std::map<std::string, double> Timeline::seconds_by_phase() const {
-  std::vector<Span> in_order = spans_;
-  std::ranges::sort(in_order, {}, &Span::begin);
+  std::map<std::string, std::vector<Span>> by_phase;
+  for (const Span& span : spans_) by_phase[span.phase].push_back(span);
   std::map<std::string, double> seconds;
-  std::map<std::string, double> counted_until;
-  for (const Span& span : in_order) {
-    double& until = counted_until[span.phase];
-    seconds[span.phase] += std::max(0.0, span.end - std::max(span.begin, until));
-    until = std::max(until, span.end);
+  for (auto& [phase, spans] : by_phase) seconds[phase] = seconds_covered(std::move(spans));
+  return seconds;
+}
+
+double seconds_covered(std::vector<Timeline::Span> spans) {
+  std::ranges::sort(spans, {}, &Timeline::Span::begin);
+  double seconds = 0;
+  double counted_until = 0;
+  for (const Timeline::Span& span : spans) {
+    seconds += std::max(0.0, span.end - std::max(span.begin, counted_until));
+    counted_until = std::max(counted_until, span.end);
   }
   return seconds;
 }

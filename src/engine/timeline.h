@@ -14,7 +14,7 @@ class Timeline {
  public:
   struct Span {
     std::string phase;
-    int track = 0;  ///< Spans on one track never overlap.
+    int track = 0;  ///< Spans on one track never overlap. Track 0 is the calling thread's.
     double begin = 0;
     double end = 0;
 
@@ -34,5 +34,8 @@ class Timeline {
  private:
   std::vector<Span> spans_;
 };
+
+/// How long at least one of the spans was open.
+double seconds_covered(std::vector<Timeline::Span> spans);
 
 }  // namespace tpload

@@ -1,5 +1,6 @@
 add_sources(tpload_core
   access.cpp
+  drafts.cpp
   file.cpp
   output_file.cpp
   source_files.cpp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <thread>
 #include <utility>
 
@@ -20,7 +21,16 @@ constexpr int kFanOut = 16;
 constexpr double kFailureGrace = 0.3;
 
 /// The others outwait rank 0, whose account of a timeout is the better one.
-constexpr double kCoordinatorsLead = 2;
+constexpr double kCoordinatorsLead = 1.5;
+
+/// How long a failed rank waits for the verdict of a rank 0 that may be stuck in a read.
+constexpr double kVerdictPatience = 1;
+
+/// Failed ranks offer to take over in turn, so that in a large job the first stops the rest.
+constexpr double kTakeoverSpread = 0.1;
+
+/// How long an offer stands before it counts: a lower rank's, or a verdict, may be on its way.
+constexpr double kTakeoverGrace = 0.3;
 
 std::string error_to_wire(const Error& error) {
   return to_wire(error.kind(), std::string(error.what()));
@@ -65,6 +75,7 @@ void Job::run(const std::function<void()>& work) {
 }
 
 void Job::enter(std::string phase, int64_t bytes_total) {
+  phase_began_ = own_.phase.empty() ? now() : phases_.add(own_.phase, phase_began_);
   own_ = {std::move(phase), "", 0, own_.steps + 1};
   progress_ = {own_.phase, 0, bytes_total};
   next_progress_ = 0;
@@ -81,13 +92,16 @@ void Job::poll(int64_t bytes_done, bool advanced, std::string_view own_work) {
 std::string Job::reduce(std::string mine, const Combine& combine) {
   own_.own_work.clear();
   ++own_.steps;
+  const double began_at = now();
   if (rank_ != 0) {
     post(0, Kind::arrive, std::move(mine));
     wait_until([&] { return result_.has_value(); }, &Job::step);
+    waits_.add("wait", began_at);
     return std::exchange(result_, std::nullopt).value();
   }
   arrivals_[0] = std::move(mine);
   wait_until([&] { return std::ssize(arrivals_) == size_; }, &Job::step);
+  if (size_ > 1) waits_.add("wait", began_at);
   std::vector<std::string> by_rank;
   for (auto& [rank, bytes] : std::exchange(arrivals_, {})) by_rank.push_back(std::move(bytes));
   std::string result = combine(std::move(by_rank));
@@ -103,6 +117,29 @@ std::vector<std::string> Job::all_gather(std::string mine) {
 std::string Job::broadcast(std::string from_rank_zero) {
   return reduce(rank_ == 0 ? std::move(from_rank_zero) : "",
                 [](std::vector<std::string> all) { return std::move(all.front()); });
+}
+
+double Job::clock_offset() {
+  constexpr int kSamples = 8;
+  barrier();
+  double quickest = timeout_;
+  double offset = 0;
+  for (int sample = 0; rank_ != 0 && sample < kSamples; ++sample) {
+    next_beat_ = 0;
+    wait_until([&] { return !unanswered_since_; }, &Job::step);
+    if (round_trip_ >= quickest) continue;
+    quickest = round_trip_;
+    offset = clock_offset_;
+  }
+  barrier();
+  // Within the error of the measurement, it is most likely the very same clock.
+  return std::abs(offset) <= quickest / 2 ? 0 : offset;
+}
+
+Timeline Job::phases() const {
+  Timeline phases = phases_;
+  phases.add(own_.phase, phase_began_);
+  return phases;
 }
 
 void Job::post(int peer, Kind kind, std::string bytes) {
@@ -128,11 +165,10 @@ void Job::handle(int from, Kind kind, std::string bytes) {
   switch (kind) {
     case Kind::beat:
       watch_.hear(from, from_wire<Beat>(bytes));
-      post(from, Kind::answer, to_wire(watch_.bytes_done(own_.phase)));
+      post(from, Kind::answer, to_wire(watch_.bytes_done(own_.phase), now()));
       break;
     case Kind::answer:
-      unanswered_since_.reset();
-      progress_.bytes_done = from_wire<int64_t>(bytes);
+      hear_answer(bytes);
       break;
     case Kind::arrive:
       watch_.hear_arrival(from);
@@ -148,15 +184,27 @@ void Job::handle(int from, Kind kind, std::string bytes) {
     case Kind::verdict:
       conclude(error_from_wire(bytes), false);
       break;
+    case Kind::takeover:
+      hear_takeover(from, error_from_wire(bytes));
+      break;
   }
+}
+
+void Job::hear_answer(std::string_view bytes) {
+  double answered_at = 0;
+  WireReader{bytes}(progress_.bytes_done, answered_at);
+  const double asked_at = std::exchange(unanswered_since_, std::nullopt).value();
+  round_trip_ = now() - asked_at;
+  clock_offset_ = answered_at - (asked_at + round_trip_ / 2);
 }
 
 void Job::keep_in_touch() {
   read_letters();
+  if (takeover_ && now() >= takeover_->due) conclude(takeover_->verdict, takeover_->rank == rank_);
   if (rank_ == 0 || verdict_) return;
   if (unanswered_since_) {
     if (now() - *unanswered_since_ > timeout_ + kCoordinatorsLead)
-      conclude(silent_coordinator(), rank_ == 1);
+      take_over(failure(no_progress_text(timeout_, own_.phase), silent_ranks_text({0}, hosts_)));
   } else if (now() >= next_beat_) {
     post(0, Kind::beat, to_wire(own_));
     unanswered_since_ = now();
@@ -166,6 +214,7 @@ void Job::keep_in_touch() {
 
 void Job::step() {
   keep_in_touch();
+  if (takeover_) wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);
   if (rank_ == 0 && !verdict_) {
     watch_.hear(0, own_);
     if (!failures_.empty()) settle_failures();
@@ -195,6 +244,10 @@ Error Job::fail(const Error& error) {
   try {
     if (!verdict_ && rank_ != 0) {
       post(0, Kind::failed, error_to_wire(error));
+      const double deadline = now() + kVerdictPatience + kTakeoverSpread * rank_ / size_;
+      wait_until([&] { return verdict_ || (hooks_.on_failure && now() > deadline); },
+                 &Job::keep_in_touch);
+      take_over(own_failure(error));
       wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);
     } else if (!verdict_) {
       failures_.emplace_back(0, error);
@@ -202,7 +255,7 @@ Error Job::fail(const Error& error) {
     }
   } catch (const Error&) {
     // The network has failed too, so each rank must speak for itself.
-    conclude(Error(error.kind(), cat(describe_rank(rank_, hosts_), ": ", error.what())), true);
+    conclude(own_failure(error), true);
   }
   return verdict_.value();
 }
@@ -211,14 +264,27 @@ void Job::settle_failures() {
   const double deadline = now() + kFailureGrace;
   const auto all_heard = [&] { return std::ssize(failures_) + std::ssize(arrivals_) >= size_; };
   wait_until([&] { return all_heard() || now() > deadline; }, &Job::read_letters);
-  conclude(agreed_failure(), true);
+  if (!takeover_) conclude(agreed_failure(), true);
+  wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);
+}
+
+void Job::take_over(const Error& verdict) {
+  if (takeover_ || verdict_) return;
+  hear_takeover(rank_, verdict);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_) post(peer, Kind::takeover, error_to_wire(verdict));
+  }
+}
+
+void Job::hear_takeover(int from, const Error& verdict) {
+  if (!takeover_ || from < takeover_->rank) takeover_ = {from, verdict, now() + kTakeoverGrace};
 }
 
 void Job::conclude(const Error& verdict, bool reporter) {
   if (verdict_) return;
   verdict_ = verdict;
   if (hooks_.on_failure) hooks_.on_failure(verdict, reporter);
-  for (int peer = 1; rank_ == 0 && peer < size_; ++peer)
+  for (int peer = 1; rank_ == 0 && !takeover_ && peer < size_; ++peer)
     post(peer, Kind::verdict, error_to_wire(verdict));
 }
 
@@ -235,8 +301,8 @@ Error Job::agreed_failure() const {
               alike.size() > 1 ? cat(" and ", alike.size() - 1, " more") : "", ": ", first.what())};
 }
 
-Error Job::silent_coordinator() const {
-  return failure(no_progress_text(timeout_, own_.phase), silent_ranks_text({0}, hosts_));
+Error Job::own_failure(const Error& error) const {
+  return {error.kind(), cat(describe(rank_), ": ", error.what())};
 }
 
 }  // namespace tpload

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 
+#include "engine/timeline.h"
 #include "job/watch.h"
 #include "transport/peers.h"
 
@@ -17,7 +18,8 @@ inline double usable_timeout(double seconds) { return seconds > 0 ? seconds : Op
 
 /// The ranks of one load, which succeed or fail together. Rank 0 coordinates: the others tell it
 /// that they are alive, have arrived at a collective, or have failed, and it answers. So a failure
-/// reaches every rank with one message, and a timeout can say who is missing.
+/// reaches every rank with one message, and a timeout can say who is missing. If rank 0 itself is
+/// silent, another rank takes over to end the job.
 ///
 /// A lone process is a job of one. One thread drives it.
 class Job {
@@ -25,7 +27,8 @@ class Job {
   struct Hooks {
     std::function<void(const Progress&)> on_progress;
 
-    /// Called once, before any clean-up that might block. `reporter` is true on one rank.
+    /// Called once, before any clean-up that might block. `reporter` is true on one rank. It is for
+    /// a program that then ends, so with it a failed rank waits only briefly for rank 0.
     std::function<void(const Error&, bool reporter)> on_failure;
   };
 
@@ -61,20 +64,39 @@ class Job {
   /// with the other ranks calls it first.
   Error fail(const Error& error);
 
+  /// Collective: the seconds to add to this rank's `now()` to get rank 0's.
+  double clock_offset();
+
+  /// The phases so far, the present one included.
+  Timeline phases() const;
+
+  /// When this rank waited for others in a collective.
+  const Timeline& waits() const { return waits_; }
+
  private:
-  enum class Kind : char { beat, answer, arrive, result, failed, verdict };
+  enum class Kind : char { beat, answer, arrive, result, failed, verdict, takeover };
+
+  /// Of the ranks that offer to speak in place of rank 0, the lowest does.
+  struct Takeover {
+    int rank = 0;
+    Error verdict;
+    double due = 0;
+  };
 
   void post(int peer, Kind kind, std::string bytes);
   void read_letters();
   void handle(int from, Kind kind, std::string bytes);
   void pass_on_result(const std::string& result);
+  void hear_answer(std::string_view bytes);
   void keep_in_touch();
   void step();
   void wait_until(const std::function<bool()>& done, void (Job::*each_time)());
   void settle_failures();
+  void take_over(const Error& verdict);
+  void hear_takeover(int from, const Error& verdict);
   void conclude(const Error& verdict, bool reporter);
   Error agreed_failure() const;
-  Error silent_coordinator() const;
+  Error own_failure(const Error& error) const;
 
   std::unique_ptr<Peers> peers_;
   int rank_;
@@ -88,7 +110,11 @@ class Job {
   Progress progress_;
   double next_beat_ = 0;
   double next_progress_ = 0;
+  std::optional<Takeover> takeover_;
   std::optional<Error> verdict_;
+  Timeline phases_;
+  double phase_began_ = 0;
+  Timeline waits_;
 
   // On rank 0.
   Watch watch_;
@@ -98,6 +124,8 @@ class Job {
   // On the others.
   std::optional<double> unanswered_since_;
   std::optional<std::string> result_;
+  double round_trip_ = 0;    ///< Of the last beat.
+  double clock_offset_ = 0;  ///< As the last beat found it.
 };
 
 }  // namespace tpload

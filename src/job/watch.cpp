@@ -10,6 +10,8 @@ Watch::Watch(int ranks) : beats_(ranks), last_heard_(ranks, now()), last_progres
 void Watch::hear(int rank, const Beat& beat) {
   last_heard_[rank] = now();
   if (beat.steps != beats_[rank].steps) last_progress_ = now();
+  bytes_by_phase_[beats_[rank].phase] -= beats_[rank].bytes_done;
+  bytes_by_phase_[beat.phase] += beat.bytes_done;
   beats_[rank] = beat;
 }
 
@@ -19,9 +21,8 @@ void Watch::hear_arrival(int rank) {
 }
 
 int64_t Watch::bytes_done(const std::string& phase) const {
-  int64_t bytes = 0;
-  for (const Beat& beat : beats_) bytes += beat.phase == phase ? beat.bytes_done : 0;
-  return bytes;
+  const auto found = bytes_by_phase_.find(phase);
+  return found == bytes_by_phase_.end() ? 0 : found->second;
 }
 
 std::optional<std::string> Watch::find_stall(double timeout, const std::vector<std::string>& hosts,
@@ -30,13 +31,12 @@ std::optional<std::string> Watch::find_stall(double timeout, const std::vector<s
   if (time < next_check_) return std::nullopt;
   next_check_ = time + 0.05;
   bool stalled = time - last_progress_ > timeout;
+  for (const double heard_at : last_heard_) stalled |= time - heard_at > timeout;
+  if (!stalled) return std::nullopt;
+
   std::vector<int> silent;
   std::vector<std::string> busy;
   std::vector<std::string> awaited;
-  for (int rank = 0; rank < std::ssize(beats_); ++rank)
-    stalled |= time - last_heard_[rank] > timeout;
-  if (!stalled) return std::nullopt;
-
   for (int rank = 0; rank < std::ssize(beats_); ++rank) {
     const std::string& work = beats_[rank].own_work;
     if (time - last_heard_[rank] > timeout / 2) silent.push_back(rank);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -36,6 +37,7 @@ class Watch {
 
  private:
   std::vector<Beat> beats_;
+  std::map<std::string, int64_t> bytes_by_phase_;  ///< Summed over `beats_`.
   std::vector<double> last_heard_;
   double last_progress_;
   double next_check_ = 0;

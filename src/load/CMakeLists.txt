@@ -10,4 +10,5 @@ add_sources(tpload_core
   passes.cpp
   report.cpp
   source.cpp
+  trace.cpp
 )

@@ -135,6 +135,8 @@ const OptionSpec kSpecs[] = {  // NOLINT(modernize-avoid-c-arrays): its length i
      [](const Options& o) { return std::string(std::array{"auto", "cached", "direct", "buffered"}[static_cast<int>(o.io)]); }},
     {run, "threads", "N", "Reader threads for each rank (default: by CPUs and storage)",
      [](Options& o, Text text) { o.threads = whole_number(text); }},
+    {run, "trace", "FILE", "Write a timeline of all ranks here, for Perfetto",
+     [](Options& o, Text text) { o.trace = text; }},
 };
 // clang-format on
 

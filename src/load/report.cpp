@@ -1,5 +1,8 @@
 #include "load/report.h"
 
+#include <array>
+#include <set>
+
 #include "core/json.h"
 #include "core/wire.h"
 
@@ -13,44 +16,83 @@ auto plain_fields(Rank& rank) {
                   rank.seconds);
 }
 
-/// A phase in which nothing happened is reported all the same.
-const std::vector<std::string>& phase_names() {
-  static const std::vector<std::string> names{"open",   "plan",     "allocate", "read",
-                                              "upload", "exchange", "place"};
-  return names;
-}
+/// These are reported even if nothing happened in them.
+constexpr std::array kUsualPhases{"open",   "plan",     "allocate", "read",
+                                  "upload", "exchange", "place"};
 
 Json phases_json(const std::map<std::string, double>& phases) {
   Json json = Json::object();
-  for (const std::string& name : phase_names())
-    json[name] = phases.contains(name) ? phases.at(name) : 0.0;
+  for (const char* name : kUsualPhases) json[name] = 0.0;
+  for (const auto& [name, seconds] : phases) json[name] = seconds;
   return json;
+}
+
+struct PhaseTime {
+  std::string phase;
+  double seconds = 0;
+
+  auto fields() { return std::tie(phase, seconds); }
+};
+
+using Spans = std::vector<Timeline::Span>;
+
+double seconds_outside(Spans spans, const Spans& excluded) {
+  spans.insert(spans.end(), excluded.begin(), excluded.end());
+  return seconds_covered(std::move(spans)) - seconds_covered(excluded);
+}
+
+/// A rank's longest phase, and the time of all its own work. Ranks end together, so the one that
+/// held up the others shows only once waits are left out: collectives, and the exchange.
+PhaseTime own_work(const Timeline& timeline, const Timeline& waits) {
+  std::map<std::string, Spans> by_phase;
+  Spans work;
+  Spans nested = waits.spans();
+  for (const Timeline::Span& span : timeline.spans()) {
+    by_phase[span.phase].push_back(span);
+    if (span.phase != "exchange") work.push_back(span);
+    if (span.track != 0) nested.push_back(span);
+  }
+  PhaseTime longest;
+  for (const auto& [phase, spans] : by_phase) {
+    const double seconds = seconds_outside(spans, spans.front().track == 0 ? nested : Spans());
+    if (seconds > longest.seconds) longest = {phase, seconds};
+  }
+  return {longest.phase, seconds_outside(std::move(work), waits.spans())};
 }
 
 }  // namespace
 
 Report gather_report(Job& job, const RankReport& own, const std::string& transport,
-                     const std::vector<std::string>& own_warnings) {
+                     const std::vector<std::string>& own_warnings, const Timeline& timeline) {
+  std::vector<PhaseTime> phases;
+  phases.reserve(own.phases.size());
+  for (const auto& [phase, seconds] : own.phases) phases.push_back({phase, seconds});
   WireWriter writer;
   std::apply(writer, plain_fields(own));
-  for (const std::string& name : phase_names())
-    writer(own.phases.contains(name) ? own.phases.at(name) : 0.0);
-  writer(own_warnings);
+  writer(phases, own_work(timeline, job.waits()), own_warnings);
 
   Report report{.transport = transport};
+  std::set<std::string> warned;
+  double most_work = -1;
   for (const std::string& bytes : job.all_gather(writer.take())) {
     WireReader reader(bytes);
     RankReport& rank = report.ranks.emplace_back();
-    std::apply(reader, plain_fields(rank));
-    for (const std::string& name : phase_names()) {
-      reader(rank.phases[name]);
-      report.phases[name] = std::max(report.phases[name], rank.phases[name]);
-    }
+    PhaseTime work;
     std::vector<std::string> warnings;
-    reader(warnings);
+    std::apply(reader, plain_fields(rank));
+    reader(phases, work, warnings);
+    for (const char* phase : kUsualPhases) phases.push_back({phase, 0});
+    for (const auto& [phase, seconds] : phases) {
+      rank.phases.emplace(phase, seconds);
+      report.phases[phase] = std::max(report.phases[phase], seconds);
+    }
     for (std::string& warning : warnings) {
-      if (std::ranges::count(report.warnings, warning) == 0)
-        report.warnings.push_back(std::move(warning));
+      if (warned.insert(warning).second) report.warnings.push_back(std::move(warning));
+    }
+    if (work.seconds > most_work) {
+      most_work = work.seconds;
+      report.slowest_rank = rank.rank;
+      report.slowest_phase = work.phase;
     }
     report.seconds = std::max(report.seconds, rank.seconds);
     report.bytes_read += rank.bytes_read;
@@ -83,6 +125,8 @@ std::string to_json(const Report& report) {
                     {"read_calls", read_calls},
                     {"transport", report.transport},
                     {"phases", phases_json(report.phases)},
+                    {"slowest_rank", report.slowest_rank},
+                    {"slowest_phase", report.slowest_phase},
                     {"warnings", report.warnings},
                     {"ranks", ranks}}) +
          '\n';

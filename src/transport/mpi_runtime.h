@@ -20,6 +20,9 @@ class MpiRuntime {
 
   /// Ends MPI if `connect_world` started it and every peer answered to the last.
   virtual void finalize() noexcept = 0;
+
+  /// The same, even if a peer was slow to answer. If that one is gone, it never returns.
+  virtual void finalize_regardless() noexcept = 0;
 };
 
 }  // namespace tpload

@@ -31,7 +31,11 @@ class LinkedMpi final : public MpiRuntime {
   }
 
   void finalize() noexcept override {
-    if (!std::exchange(started_here_, false) || mpi_peer_was_lost()) return;
+    if (!mpi_peer_was_lost()) finalize_regardless();
+  }
+
+  void finalize_regardless() noexcept override {
+    if (!std::exchange(started_here_, false)) return;
     int finalized = 0;
     if (MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0) MPI_Finalize();
   }
