@@ -9,6 +9,7 @@
 #include "core/clock.h"
 #include "core/errors.h"
 #include "core/wire.h"
+#include "io/drafts.h"
 #include "job/launcher.h"
 
 namespace tpload {
@@ -87,6 +88,14 @@ void Job::poll(int64_t bytes_done, bool advanced, std::string_view own_work) {
   own_.bytes_done = bytes_done;
   own_.own_work = own_work;
   step();
+}
+
+void Job::uninterrupted(const std::function<void()>& work) {
+  const auto delay = delay_removal_of_drafts();
+  // If `work` throws, the job is over and has no more use for the hook.
+  auto on_progress = std::exchange(hooks_.on_progress, nullptr);
+  work();
+  hooks_.on_progress = std::move(on_progress);
 }
 
 std::string Job::reduce(std::string mine, const Combine& combine) {
@@ -199,6 +208,7 @@ void Job::hear_answer(std::string_view bytes) {
 }
 
 void Job::keep_in_touch() {
+  if (hooks_.on_step) hooks_.on_step(own_.phase);
   read_letters();
   if (takeover_ && now() >= takeover_->due) conclude(takeover_->verdict, takeover_->rank == rank_);
   if (rank_ == 0 || verdict_) return;

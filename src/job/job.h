@@ -30,6 +30,9 @@ class Job {
     /// Called once, before any clean-up that might block. `reporter` is true on one rank. It is for
     /// a program that then ends, so with it a failed rank waits only briefly for rank 0.
     std::function<void(const Error&, bool reporter)> on_failure;
+
+    /// Called very often, for as long as the driving thread is not stuck. It must not throw.
+    std::function<void(const std::string& phase)> on_step;
   };
 
   using Combine = std::function<std::string(std::vector<std::string> by_rank)>;
@@ -59,6 +62,10 @@ class Job {
   /// Long local work calls this often. It throws once the job has failed or timed out.
   /// `bytes_done` counts from the start of the phase.
   void poll(int64_t bytes_done, bool advanced, std::string_view own_work);
+
+  /// For a few steps that must not stop halfway: the progress hook, which may throw, is put off,
+  /// and so briefly is the command's end on a signal. Failures and timeouts still throw.
+  void uninterrupted(const std::function<void()>& work);
 
   /// Tells all ranks, and returns the error that they agree on. Code that must clean up together
   /// with the other ranks calls it first.

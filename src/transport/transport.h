@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -22,6 +23,9 @@ class Transport {
 
   /// "mpi" or "nccl".
   virtual std::string name() const = 0;
+
+  /// What this rank is still setting up, for the message of a timeout; empty once it can exchange.
+  virtual std::string_view own_work() const { return {}; }
 
   /// Starts messages that must make progress together. Between two ranks, the n-th send meets the
   /// n-th receive, which has the same size. Several exchanges may be under way; polling any of them
