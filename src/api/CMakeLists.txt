@@ -4,6 +4,7 @@ add_sources(tpload_core
   mapped.cpp
   matching.cpp
   model_layout.cpp
+  save_weights.cpp
   slot.cpp
   stored_names.cpp
   weights.cpp

@@ -6,6 +6,7 @@
 #include "api/stored_names.h"
 #include "core/errors.h"
 #include "core/wire.h"
+#include "load/band_stream.h"
 #include "placement/division.h"
 
 namespace tpload {
@@ -24,17 +25,14 @@ struct Findings {
 bool same_values(Source& source, const LogicalTensor& a, const LogicalTensor& b) {
   if (a.shape != b.shape || a.dtype != b.dtype) return false;
   if (to_wire(a.pieces) == to_wire(b.pieces)) return true;
-  const int64_t limit = std::min(source.options().staging / 4, 4 * kMiB);
-  std::vector<std::byte> first(limit);
-  std::vector<std::byte> second(limit);
-  bool same = true;
-  for_each_window(View::dense(Box::whole(a.shape), a.dtype), limit, [&](const View& window) {
-    if (!same) return;
-    const View view = View::dense(window.box, a.dtype);
-    source.mover().read(
-        std::array<Mover::Wanted, 2>{{{&a, {first.data(), view}}, {&b, {second.data(), view}}}});
-    same = std::memcmp(first.data(), second.data(), view.bytes()) == 0;
-  });
+  std::atomic<bool> same = true;
+  BandStream stream(source.job(), source.options().staging, BandStream::Turns::alone, "comparing");
+  stream.add({{&source.mover(), &a, a.dtype}, {&source.mover(), &b, b.dtype}}, Box::whole(a.shape),
+             [&](std::span<const Memory> bands) {
+               if (std::memcmp(bands[0].data(), bands[1].data(), bands[0].view.bytes()) != 0)
+                 same = false;
+             });
+  stream.finish();
   return same;
 }
 

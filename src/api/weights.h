@@ -10,6 +10,7 @@ struct Origin {
   Checkpoint checkpoint;
   Placement placement;
   int rank = 0;
+  int gpu = -1;                   ///< The rank's own, to which a caller's stream belongs.
   std::vector<std::size_t> held;  ///< Into the checkpoint's tensors.
 };
 

@@ -1,5 +1,6 @@
 add_sources(tpload_core
   agreement.cpp
+  band_stream.cpp
   free_memory.cpp
   hardware.cpp
   inspection.cpp

@@ -1,6 +1,7 @@
 #include "load/offload.h"
 
 #include <filesystem>
+#include <mutex>
 
 #include "core/errors.h"
 #include "io/output_file.h"
@@ -36,30 +37,73 @@ void add_name(const std::string& file, const std::string& other) {
   require_done(error, other);
 }
 
+/// A tensor's file, which several threads fill. It is open only from its first band to its last,
+/// since a batch may hold more tensors than a process may open files.
+class TensorFile {
+ public:
+  /// `paths` has one for each of the tensor's names.
+  TensorFile(std::vector<std::string> paths, const View& whole)
+      : paths_(std::move(paths)), whole_(whole), bytes_left_(whole.bytes()) {
+    if (whole.bytes() == 0) finish();
+  }
+
+  void write(const Memory& band) {
+    file().write(whole_.narrowed(band.view.box).offset, band.data(), band.view.bytes());
+    if ((bytes_left_ -= band.view.bytes()) == 0) finish();
+  }
+
+ private:
+  OutputFile& file() {
+    const std::lock_guard lock(mutex_);
+    return file_ ? *file_ : file_.emplace(paths_.front());
+  }
+
+  void finish() {
+    file().finish();
+    for (std::size_t i = 1; i < paths_.size(); ++i) add_name(paths_.front(), paths_[i]);
+  }
+
+  std::vector<std::string> paths_;
+  View whole_;
+  std::atomic<int64_t> bytes_left_;
+  std::mutex mutex_;
+  std::optional<OutputFile> file_;
+};
+
 }  // namespace
 
 OffloadFolder::OffloadFolder(std::string path, Source& source, const Placement& placement,
                              std::vector<std::size_t> tensors)
-    : path_(std::move(path)), source_(source), placement_(placement), tensors_(std::move(tensors)) {
+    : path_(std::move(path)),
+      source_(source),
+      placement_(placement),
+      unlisted_(std::move(tensors)) {
   std::error_code error;
   std::filesystem::create_directories(path_, error);
   if (error) throw refusal("--offload-dir ", printable(path_), ": ", error.message());
   index_ = earlier_index(path_join(path_, kOffloadIndex));
-  for (const std::size_t tensor : tensors_) {
+  for (const std::size_t tensor : unlisted_) {
     for (const std::string& name : placement.tensors[tensor].names_on_disk) index_.erase(name);
   }
   write_index();
 }
 
+OffloadFolder::~OffloadFolder() {
+  std::error_code ignored;
+  for (const std::size_t tensor : unlisted_) {
+    for (const std::string& file : files_of(tensor)) std::filesystem::remove(file, ignored);
+  }
+}
+
 void OffloadFolder::fill() {
-  std::vector<std::byte> buffer(std::min(source_.options().staging / 2, 32 * kMiB));
-  for (const std::size_t tensor : tensors_) {
-    write_tensor(tensor, buffer);
+  BandStream stream(source_.job(), source_.options().staging, BandStream::Turns::alone,
+                    "writing to its offload folder");
+  for (const std::size_t tensor : unlisted_) add_tensor(stream, tensor);
+  stream.finish();
+  for (const std::size_t tensor : std::exchange(unlisted_, {})) {
     const PlacedTensor& placed = placement_.tensors[tensor];
     const Dims& shape = placement_.shape(source_.job().rank(), tensor);
-    const std::string& first = placed.names_on_disk.front();
     for (const std::string& name : placed.names_on_disk) {
-      if (name != first) add_name(file_of(first), file_of(name));
       index_[name] = {{"dtype", info(placed.dtype).name},
                       {"shape", std::vector(shape.begin(), shape.end())}};
     }
@@ -67,39 +111,35 @@ void OffloadFolder::fill() {
   write_index();
 }
 
-void OffloadFolder::write_tensor(std::size_t tensor, std::vector<std::byte>& buffer) {
+void OffloadFolder::add_tensor(BandStream& stream, std::size_t tensor) const {
+  const int rank = source_.job().rank();
   const PlacedTensor& placed = placement_.tensors[tensor];
-  const View whole =
-      View::dense(Box::whole(placement_.shape(source_.job().rank(), tensor)), placed.dtype);
-  OutputFile file(file_of(placed.names_on_disk.front()));
-  if (whole.bytes() > 0) {
-    for_each_window(whole, std::ssize(buffer), [&](const View& window) {
-      read_window(tensor, {buffer.data(), View::dense(window.box, placed.dtype)});
-      file.write(window.offset, buffer.data(), window.bytes());
-    });
-  }
-  file.finish();
+  const auto file = std::make_shared<TensorFile>(
+      files_of(tensor), View::dense(Box::whole(placement_.shape(rank, tensor)), placed.dtype));
+  stream.add_slice({&source_.mover(), &source_.checkpoint().tensors[tensor], placed.dtype},
+                   *placed.slicing, placement_.mesh.tp_index_of(rank),
+                   [file](std::span<const Memory> bands) { file->write(bands[0]); });
 }
 
-/// The window's box is in the coordinates of the rank's own tensor.
-void OffloadFolder::read_window(std::size_t tensor, const Memory& window) {
-  const Slicing& slicing = *placement_.tensors[tensor].slicing;
-  const int tp_index = placement_.mesh.tp_index_of(source_.job().rank());
-  if (slicing.padding[tp_index]) std::fill_n(window.base, window.view.bytes(), std::byte{0});
-  std::vector<Mover::Wanted> wanted;
-  for_each_share_in(slicing, tp_index, window, [&](const Share&, const Memory& part) {
-    wanted.push_back({&source_.checkpoint().tensors[tensor], part});
-  });
-  source_.mover().read(wanted);
+/// `place` has refused the names that could lead out of the folder.
+std::vector<std::string> OffloadFolder::files_of(std::size_t tensor) const {
+  std::vector<std::string> files = placement_.tensors[tensor].names_on_disk;
+  for (std::string& file : files) file = path_join(path_, file.append(".dat"));
+  return files;
 }
 
 void OffloadFolder::write_index() const {
   const std::string index = path_join(path_, kOffloadIndex);
   const std::string draft = index + ".unfinished";
-  write_synced(draft, index_.dump(2, ' ', false, SortedJson::error_handler_t::replace) + '\n');
   std::error_code error;
-  std::filesystem::rename(draft, index, error);
-  require_done(error, index);
+  try {
+    write_synced(draft, index_.dump(2, ' ', false, SortedJson::error_handler_t::replace) + '\n');
+    std::filesystem::rename(draft, index, error);
+    require_done(error, index);
+  } catch (const Error&) {
+    std::filesystem::remove(draft, error);
+    throw;
+  }
   sync_folder(path_);
 }
 

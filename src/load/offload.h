@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/json.h"
-#include "load/source.h"
+#include "load/band_stream.h"
 #include "placement/placement.h"
 
 namespace tpload {
@@ -15,21 +15,23 @@ class OffloadFolder {
   OffloadFolder(std::string path, Source& source, const Placement& placement,
                 std::vector<std::size_t> tensors);
 
-  const std::string& path() const { return path_; }
+  /// After a failure, removes the files that the index does not list.
+  ~OffloadFolder();
+  OffloadFolder(const OffloadFolder&) = delete;
+  OffloadFolder& operator=(const OffloadFolder&) = delete;
 
   /// Streams the tensors from the checkpoint into their files, and then lists them.
   void fill();
 
  private:
-  void write_tensor(std::size_t tensor, std::vector<std::byte>& buffer);
-  void read_window(std::size_t tensor, const Memory& window);
+  void add_tensor(BandStream& stream, std::size_t tensor) const;
+  std::vector<std::string> files_of(std::size_t tensor) const;
   void write_index() const;
-  std::string file_of(const std::string& name) const { return path_join(path_, name + ".dat"); }
 
   std::string path_;
   Source& source_;
   const Placement& placement_;
-  std::vector<std::size_t> tensors_;
+  std::vector<std::size_t> unlisted_;  ///< The tensors that are still to be written.
   SortedJson index_;
 };
 

@@ -2,11 +2,14 @@ add_sources(tpload_core
   band_writer.cpp
   crc32.cpp
   file_plan.cpp
+  llama_settings.cpp
   model_config.cpp
   output_folder.cpp
   reshard.cpp
   save.cpp
+  saved_index.cpp
   side_files.cpp
   torch_archive.cpp
+  torch_pickle.cpp
   weight_file.cpp
 )

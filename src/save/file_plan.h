@@ -1,6 +1,5 @@
 #pragma once
 
-#include "formats/manifest.h"
 #include "placement/placement.h"
 
 namespace tpload {
@@ -18,9 +17,6 @@ std::vector<PlannedFile> plan_parts(const Placement& placement, int rank, int64_
 
 /// A rank's files in a saved folder.
 std::vector<PlannedFile> plan_saved_files(const Placement& placement, int rank);
-
-/// All of a saved folder's manifest but its files and digests.
-Manifest plan_manifest(const Checkpoint& checkpoint, const Placement& placement);
 
 /// What all ranks of the mesh hold together.
 int64_t bytes_to_save(const Placement& placement);

@@ -65,6 +65,7 @@ OutputFolder::OutputFolder(Job& job, std::string path, bool force)
 OutputFolder::~OutputFolder() {
   if (!drafting_) return;
   std::error_code ignored;
+  if (occupied_) fs::remove(path_join(path_, kUnfinishedMarker), ignored);
   for (const std::string& name : files_) fs::remove(path_join(draft_, name), ignored);
   // The last rank to get here finds only the marker.
   if (LocalStorage().look(draft_).files.size() <= 1) fs::remove_all(draft_, ignored);
@@ -112,21 +113,21 @@ void OutputFolder::by_host_leaders(const std::function<void()>& work) {
 void OutputFolder::begin(const Checkpoint& source) {
   require_apart_from(source);
   // The load may have taken minutes.
-  const bool occupied = require_usable();
+  occupied_ = require_usable();
   job_.barrier();
   by_host_leaders([&] {
     make_folder(path_);
     if (job_.rank() == 0) lock();
   });
+  drafting_ = true;
   by_host_leaders([&] {
-    if (!occupied) mark_unfinished(path_);
+    if (!occupied_) mark_unfinished(path_);
     for (const std::string& name : LocalStorage().look(draft_).files) {
       if (name != kUnfinishedMarker) remove_if_present(path_join(draft_, name));
     }
     make_folder(draft_);
     mark_unfinished(draft_);
   });
-  drafting_ = true;
 }
 
 std::string OutputFolder::add_file(const std::string& name) {
@@ -159,8 +160,9 @@ void OutputFolder::finish() {
     sync_folder(draft_);
     mark_unfinished(path_);
   });
-  // From here on, the draft may be the only whole copy.
+  // The draft is about to be the only whole copy, so first every rank must promise to keep it.
   drafting_ = false;
+  job_.barrier();
   by_host_leaders([&] { remove_old_checkpoint(); });
   if (job_.rank() != 0) move_files_up();
   job_.barrier();

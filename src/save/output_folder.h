@@ -16,7 +16,8 @@ class OutputFolder {
   /// unfinished save or `force` is set; what it holds then stays until the new contents are whole.
   OutputFolder(Job& job, std::string path, bool force = false);
 
-  /// After a failure, gives back the space of what was written.
+  /// After a failure, gives back the space of what was written, unless the old checkpoint is
+  /// already being removed.
   ~OutputFolder();
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
@@ -49,6 +50,7 @@ class OutputFolder {
   std::string draft_;
   bool force_;
   bool leads_host_ = true;
+  bool occupied_ = false;  ///< It held something that stays until the draft is whole.
   bool drafting_ = false;
   Descriptor lock_;
   std::vector<std::string> files_;

@@ -5,6 +5,7 @@
 #include "load/agreement.h"
 #include "save/band_writer.h"
 #include "save/model_config.h"
+#include "save/saved_index.h"
 #include "save/side_files.h"
 
 namespace tpload {

@@ -1,23 +1,11 @@
 #include "save/save.h"
 
 #include "core/errors.h"
-#include "save/side_files.h"
+#include "save/saved_index.h"
 #include "save/weight_file.h"
 #include "verify/held_bands.h"
 
 namespace tpload {
-namespace {
-
-/// In the checkpoint's order. A tie that lies on two of a process's devices counts once.
-std::vector<HeldTensor> each_once(std::span<const HeldTensor> held) {
-  std::vector<HeldTensor> tensors(held.begin(), held.end());
-  std::ranges::stable_sort(tensors, {}, &HeldTensor::index);
-  const auto same = [](const HeldTensor& a, const HeldTensor& b) { return a.index == b.index; };
-  tensors.erase(std::unique(tensors.begin(), tensors.end(), same), tensors.end());
-  return tensors;
-}
-
-}  // namespace
 
 void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
                       const OutputFolder& folder) {
@@ -31,7 +19,6 @@ void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
 void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
                 std::span<const HeldTensor> held, const Options& options, OutputFolder& folder) {
   require_saveable(checkpoint, placement, folder);
-  const std::vector<HeldTensor> tensors = each_once(held);
   job.enter("save", bytes_to_save(placement));
   folder.begin(checkpoint);
 
@@ -42,14 +29,14 @@ void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placeme
     for (std::size_t i = 0; i < planned.tensors.size(); ++i)
       entries[planned.tensors[i]] = {&files.back(), i};
   }
-  if (entries.size() != tensors.size())
-    throw refusal(
-        "this rank does not hold the tensors of its place in the mesh; save on the ranks that "
-        "loaded");
+  if (entries.size() != held.size()) {
+    throw refusal("this rank does not hold the tensors of its place in the mesh; save on the ",
+                  "ranks that loaded them");
+  }
 
   TensorDigests digests(checkpoint);
   const auto write_band = [&](std::size_t position, const Memory& band) {
-    const std::size_t tensor = tensors[position].index;
+    const std::size_t tensor = held[position].index;
     const auto& [file, entry] = entries.at(tensor);
     file->write(entry, band);
     for_each_share_in(*placement.tensors[tensor].slicing, placement.mesh.tp_index_of(job.rank()),
@@ -59,7 +46,7 @@ void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placeme
                       });
   };
   WorkerPool pool(kBandWorkers);
-  for_each_held_band(job, pool, tensors, options.staging, "writing", write_band);
+  for_each_held_band(job, pool, held, options.staging, "writing", write_band);
   std::vector<Manifest::RankFile> records;
   finish_files(job, pool, files, placement.bytes_placed(job.rank()), records);
   write_saved_index(job, checkpoint, placement, records, digests, folder);

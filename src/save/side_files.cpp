@@ -2,7 +2,6 @@
 
 #include "io/output_file.h"
 #include "job/job_storage.h"
-#include "save/model_config.h"
 
 namespace tpload {
 
@@ -32,18 +31,6 @@ void write_side_files(Job& job, const Checkpoint& checkpoint, const std::vector<
   }
   if (job.rank() != 0) return;
   for (const auto& [name, text] : own) write_synced(folder.add_file(name), text);
-}
-
-void write_saved_index(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                       const std::vector<Manifest::RankFile>& files, const TensorDigests& digests,
-                       OutputFolder& folder) {
-  Manifest manifest = plan_manifest(checkpoint, placement);
-  manifest.files = gather_items(job, files);
-  manifest.digests = digests.combine(job);
-  std::vector<TextFile> own;
-  if (!manifest.config.empty()) own.push_back({manifest.config, checkpoint.config.text()});
-  own.push_back({kManifestName, job.rank() == 0 ? format_manifest(manifest) : ""});
-  write_side_files(job, checkpoint, own, folder);
 }
 
 }  // namespace tpload

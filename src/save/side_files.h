@@ -1,8 +1,6 @@
 #pragma once
 
-#include "save/file_plan.h"
 #include "save/output_folder.h"
-#include "verify/tensor_digests.h"
 
 namespace tpload {
 
@@ -18,11 +16,5 @@ bool travels_with_weights(std::string_view name);
 /// which take the place of any that have the same names.
 void write_side_files(Job& job, const Checkpoint& checkpoint, const std::vector<TextFile>& own,
                       OutputFolder& folder);
-
-/// Collective. Ends a saved folder whose weights are on the disk: with the side files, and last the
-/// manifest. `files` are those that this process wrote.
-void write_saved_index(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                       const std::vector<Manifest::RankFile>& files, const TensorDigests& digests,
-                       OutputFolder& folder);
 
 }  // namespace tpload

@@ -3,16 +3,10 @@
 #include <atomic>
 #include <deque>
 
-#include "formats/file_contents.h"
 #include "io/output_file.h"
+#include "save/torch_pickle.h"
 
 namespace tpload {
-
-/// A further name for one of a file's tensors, which then share a storage.
-struct Alias {
-  std::string name;
-  std::size_t tensor = 0;
-};
 
 /// The zip that `torch.save` makes of a flat dict of tensors, around data that the caller writes.
 class TorchArchive {

@@ -1,8 +1,9 @@
 #pragma once
 
+#include "formats/manifest.h"
+#include "load/band_stream.h"
 #include "save/file_plan.h"
 #include "save/torch_archive.h"
-#include "verify/band_stream.h"
 #include "verify/digest.h"
 
 namespace tpload {

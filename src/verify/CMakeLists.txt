@@ -1,10 +1,11 @@
 add_sources(tpload_core
-  band_stream.cpp
   checked_load.cpp
+  compare_checkpoints.cpp
   comparison.cpp
   digest.cpp
   held_bands.cpp
   tensor_digests.cpp
+  value_scan.cpp
   values.cpp
   verify.cpp
 )

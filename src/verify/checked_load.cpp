@@ -129,8 +129,7 @@ class LoadCheck {
         if (share.holder(tp_index_) == nullptr) continue;
         const DigestSum& read = as_read[slot(held.index, share)];
         const DigestSum& found = as_held[slot(held.index, share)];
-        const int64_t size = share.box.elements();
-        if (found.digest * read.times(size) == read.digest * found.times(size)) continue;
+        if (found.digest * read.times(share.box.elements()) == read.digest) continue;
         throw failure("tensor ", in_quotes(tensor.name), " in the memory of rank ", job_.rank(),
                       " is not what was read from ",
                       file_list(checkpoint_, files_holding(tensor, share.box)), kFaultyMemory);

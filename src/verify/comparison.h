@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "verify/band_stream.h"
+#include "load/band_stream.h"
 #include "verify/values.h"
 
 namespace tpload {

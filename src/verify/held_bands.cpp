@@ -1,7 +1,7 @@
 #include "verify/held_bands.h"
 
 #include "core/poll_until.h"
-#include "verify/band_stream.h"
+#include "load/band_stream.h"
 
 namespace tpload {
 namespace {

@@ -218,6 +218,17 @@ def test_save_writes_present_values_and_keeps_what_is_there(folder, llama, tmp_p
     assert torch.equal(tpload.load(tmp_path / "saved", device="cpu")[NORM], llama[NORM] * 2)
 
 
+def test_save_finds_the_source_from_another_working_folder(folder, llama, tmp_path, monkeypatch):
+    (folder / "tokenizer.json").write_text("{}")
+    monkeypatch.chdir(folder.parent)
+    weights = tpload.load(folder.name, device="cpu")
+    monkeypatch.chdir(folder)
+    with pytest.raises(ValueError, match="holds the source"):
+        tpload.save(weights, folder, force=True)
+    tpload.save(weights, tmp_path / "saved")
+    assert (tmp_path / "saved" / "tokenizer.json").read_text() == "{}"
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU on this machine")
 def test_tensors_on_a_gpu(folder, llama, tmp_path):

@@ -114,6 +114,14 @@ def test_full_disk_is_named_and_loses_nothing(source, old, tmp_path, to):
     assert contents(reshard(source, out, *FORMATS[to])) == whole
 
 
+def test_a_failure_just_before_the_swap_leaves_the_old_checkpoint_loadable(source, old, tmp_path):
+    rehearsal, before = shutil.copytree(old, tmp_path / "rehearsal"), contents(old)
+    calls = logged_calls(tmp_path, source, rehearsal, "--force")
+    marking = faulty("disk", fail_at=calls.index(("fsync", str(rehearsal))))
+    run("reshard", source, old, "--force", rank_environment=marking).failed(1, old, "No space")
+    assert contents(old) == before
+
+
 def test_one_ranks_full_disk_fails_the_job(source, tmp_path):
     full, out = faulty("disk", disk_bytes=10_000), tmp_path / "out"
     for command in [("reshard", source, out, "--tp", 2), ("load", source, "--save", out)]:

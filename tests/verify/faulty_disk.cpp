@@ -3,6 +3,7 @@
 //   FAULT_LOG          a file that gets a line for each such call: its name, and the path
 //   FAULT_KILL_AT      the process dies of SIGKILL in place of the call with this number, from 0
 //   FAULT_STOP_AT      it stops before that call, until it is continued
+//   FAULT_FAIL_AT      if the call with this number is an fsync, it fails
 //   FAULT_DISK_BYTES   the disk is full after this many bytes
 //   FAULT_SYNC_FAILS   1: the disk turns out to be full only when a file is synced, as on NFS
 
@@ -68,7 +69,9 @@ ssize_t pwrite(int descriptor, const void* data, size_t bytes, off_t offset) {
 
 int fsync(int descriptor) {
   const std::string path = path_of(descriptor);
+  const bool fails = calls == setting("FAULT_FAIL_AT");
   const auto real = intercept<int(int)>("fsync", path);
+  if (fails) return no_space();
   if (setting("FAULT_SYNC_FAILS") == 1 && std::filesystem::is_regular_file(path)) return no_space();
   return real(descriptor);
 }

@@ -1,4 +1,4 @@
-#include "verify/band_stream.h"
+#include "load/band_stream.h"
 
 #include "device/host_memory.h"
 
@@ -38,26 +38,48 @@ BandStream::BandStream(Job& job, int64_t staging, Turns turns, std::string own_w
 void BandStream::add(const std::vector<Input>& inputs, const Box& box, const Work& work) {
   int64_t element_bytes = 0;
   for (const Input& input : inputs) element_bytes += width(input.dtype);
+  for_each_own_band(box, element_bytes, [&](const Box& band) {
+    const std::span<const Memory> bands = add_task(inputs, band, work);
+    for (std::size_t i = 0; i < inputs.size(); ++i)
+      filling_.reads[inputs[i].mover].push_back({inputs[i].tensor, bands[i]});
+  });
+}
+
+void BandStream::add_slice(const Input& input, const Slicing& slicing, int tp_index,
+                           const Work& work) {
+  for_each_own_band(Box::whole(slicing.shapes[tp_index]), width(input.dtype), [&](const Box& box) {
+    const Memory band = add_task({&input, 1}, box, work).front();
+    if (slicing.padding[tp_index]) std::fill_n(band.data(), band.view.bytes(), std::byte{0});
+    for_each_share_in(slicing, tp_index, band, [&](const Share&, const Memory& part) {
+      filling_.reads[input.mover].push_back({input.tensor, part});
+    });
+  });
+}
+
+void BandStream::for_each_own_band(const Box& box, int64_t element_bytes,
+                                   const std::function<void(const Box&)>& visit) {
   for_each_window(View::dense(box, DType::uint8), band_bytes_ / element_bytes,
                   [&](const View& band) {
                     if (turns_ == Turns::alone || bands_seen_++ % job_.size() == job_.rank())
-                      add_band(inputs, band.box, work);
+                      visit(band.box);
                   });
 }
 
-void BandStream::add_band(const std::vector<Input>& inputs, const Box& band, const Work& work) {
+std::span<const Memory> BandStream::add_task(std::span<const Input> inputs, const Box& band,
+                                             const Work& work) {
+  const auto room_for = [&](const Input& input) {
+    return round_up(band.elements() * width(input.dtype), kBandAlignment);
+  };
   int64_t needed = 0;
-  for (const Input& input : inputs)
-    needed += round_up(band.elements() * width(input.dtype), kBandAlignment);
+  for (const Input& input : inputs) needed += room_for(input);
   if (filling_.used + needed > batch_bytes_ || filling_.tasks.size() == kMostBandsInBatch) flush();
 
   Task& task = filling_.tasks.emplace_back(Task{{}, work});
-  for (const auto& [mover, tensor, dtype] : inputs) {
-    const Memory memory{filling_.buffer.get(), View::dense(band, dtype, filling_.used)};
-    filling_.used += round_up(memory.view.bytes(), kBandAlignment);
-    task.bands.push_back(memory);
-    filling_.reads[mover].push_back({tensor, memory});
+  for (const Input& input : inputs) {
+    task.bands.push_back({filling_.buffer.get(), View::dense(band, input.dtype, filling_.used)});
+    filling_.used += room_for(input);
   }
+  return task.bands;
 }
 
 void BandStream::flush() {

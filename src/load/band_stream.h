@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "load/source.h"
+#include "placement/slicing.h"
 
 namespace tpload {
 
@@ -36,6 +37,9 @@ class BandStream {
 
   void add(const std::vector<Input>& inputs, const Box& box, const Work& work);
 
+  /// The bands are of one rank's own tensor instead: in its coordinates, and with its padding.
+  void add_slice(const Input& input, const Slicing& slicing, int tp_index, const Work& work);
+
   /// Returns once all the work is done.
   void finish();
 
@@ -52,7 +56,13 @@ class BandStream {
     std::vector<Task> tasks;
   };
 
-  void add_band(const std::vector<Input>& inputs, const Box& band, const Work& work);
+  /// Cuts a box into bands, and visits those that are this rank's.
+  void for_each_own_band(const Box& box, int64_t element_bytes,
+                         const std::function<void(const Box&)>& visit);
+
+  /// Finds room in the batch for a band of each input. The caller says what to read into it.
+  std::span<const Memory> add_task(std::span<const Input> inputs, const Box& band,
+                                   const Work& work);
   void flush();
 
   Job& job_;

@@ -1,0 +1,81 @@
+#include "save/torch_pickle.h"
+
+#include <map>
+
+#include "core/text.h"
+#include "save/packed.h"
+
+namespace tpload {
+namespace {
+
+// Pickle protocol 2, with only what `torch.load(weights_only=True)` accepts.
+
+std::string pickled_text(const std::string& text) {
+  return 'X' + packed({{4, text.size()}}) + text;
+}
+
+std::string pickled_count(int64_t count) {
+  return count <= INT32_MAX ? 'J' + packed({{4, count}}) : '\x8a' + packed({{1, 8}, {8, count}});
+}
+
+std::string pickled_global(std::string_view module, std::string_view name) {
+  return cat('c', module, '\n', name, '\n');
+}
+
+std::string pickled_tuple(const std::string& items) { return '(' + items + 't'; }
+
+std::string pickled_dims(const Dims& dims) {
+  std::string items;
+  for (const int64_t value : dims) items += pickled_count(value);
+  return pickled_tuple(items);
+}
+
+/// Empty for a dtype that torch saves in an untyped storage.
+std::string_view storage_class_of(DType dtype) {
+  static const std::map<DType, std::string_view> classes{{DType::boolean, "BoolStorage"},
+                                                         {DType::uint8, "ByteStorage"},
+                                                         {DType::int8, "CharStorage"},
+                                                         {DType::int16, "ShortStorage"},
+                                                         {DType::int32, "IntStorage"},
+                                                         {DType::int64, "LongStorage"},
+                                                         {DType::float16, "HalfStorage"},
+                                                         {DType::bfloat16, "BFloat16Storage"},
+                                                         {DType::float32, "FloatStorage"},
+                                                         {DType::float64, "DoubleStorage"},
+                                                         {DType::complex64, "ComplexFloatStorage"}};
+  return classes.contains(dtype) ? classes.at(dtype) : "";
+}
+
+std::string pickled_item(const std::string& name, const View& view, std::size_t key) {
+  const std::string_view storage_class = storage_class_of(view.dtype);
+  const bool typed = !storage_class.empty();
+  const std::string storage =
+      pickled_tuple(pickled_text("storage") +
+                    (typed ? pickled_global("torch", storage_class)
+                           : pickled_global("torch.storage", "UntypedStorage")) +
+                    pickled_text(cat(key)) + pickled_text("cpu") +
+                    pickled_count(typed ? view.box.elements() : view.bytes()));
+  const std::string no_gradient_or_hooks =
+      '\x89' + pickled_global("collections", "OrderedDict") + ")R";
+  const std::string arguments = storage + 'Q' + pickled_count(0) + pickled_dims(view.box.shape) +
+                                pickled_dims(View::dense(view.box, DType::uint8).strides) +
+                                no_gradient_or_hooks +
+                                (typed ? "" : pickled_global("torch", info(view.dtype).name));
+  return pickled_text(name) +
+         pickled_global("torch._utils", typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3") +
+         pickled_tuple(arguments) + "Rs";
+}
+
+}  // namespace
+
+std::string pickled_dict(const std::vector<FileTensor>& tensors,
+                         const std::vector<Alias>& aliases) {
+  std::string pickle = "\x80\x02}";
+  for (std::size_t i = 0; i < tensors.size(); ++i)
+    pickle += pickled_item(tensors[i].name, tensors[i].view, i);
+  for (const auto& [name, tensor] : aliases)
+    pickle += pickled_item(name, tensors[tensor].view, tensor);
+  return pickle + '.';
+}
+
+}  // namespace tpload
