@@ -32,9 +32,11 @@ class Rules {
   /// For a tensor of one expert that is dealt whole: the rank that gets it.
   std::optional<int> sole_holder(const LogicalTensor& tensor, int tp) const {
     if (!expert_parallel_ || !tensor.expert) return std::nullopt;
-    int index = 0;
-    while (dealt(tensor.expert->count, tp, index).end <= tensor.expert->index) ++index;
-    return index;
+    const auto [index, count] = *tensor.expert;
+    const int64_t fewest = count / tp;
+    const int64_t spare = count % tp;  // The first ranks take one more.
+    return static_cast<int>(index < spare * (fewest + 1) ? index / (fewest + 1)
+                                                         : (index - spare) / fewest);
   }
 
   std::optional<std::string> first_obstacle(int tp, bool uneven) const {
@@ -66,8 +68,9 @@ class Rules {
 
   bool expert_parallel_;
   std::map<int64_t, SplitRule> over_experts_;
-  std::vector<const LogicalTensor*>
-      examples_;  ///< The first tensor of each rule stands for the rest.
+
+  /// The first tensor of each rule stands for the rest.
+  std::vector<const LogicalTensor*> examples_;
 };
 
 std::vector<std::string> names_without_rule(const Checkpoint& checkpoint) {
@@ -96,10 +99,10 @@ void require_divisible(const Checkpoint& checkpoint, const Rules& rules, int tp,
                 only_uneven.empty() ? "" : "; with --uneven also " + join(only_uneven, ", ", 16));
 }
 
-Slicing whole_on_one_rank(const Dims& shape, int tp, int holder) {
-  Slicing slicing = slice_tensor(shape, nullptr, tp);
+Slicing whole_on_one_rank(const Dims& shape, int holder) {
+  Slicing slicing = slice_tensor(shape, nullptr, 1);
   slicing.sole_holder = holder;
-  for (Share& share : slicing.shares) share.holders = {share.holders[holder]};
+  for (Share& share : slicing.shares) share.holders.front().tp_index = holder;
   return slicing;
 }
 
@@ -124,7 +127,7 @@ std::vector<std::shared_ptr<const Slicing>> divide_tensors(const Checkpoint& che
     auto& slicing = known[{rules.of(tensor), tensor.shape, holder}];
     if (!slicing) {
       slicing =
-          std::make_shared<Slicing>(holder ? whole_on_one_rank(tensor.shape, tp, *holder)
+          std::make_shared<Slicing>(holder ? whole_on_one_rank(tensor.shape, *holder)
                                            : slice_tensor(tensor.shape, rules.of(tensor), tp));
     }
     all.push_back(slicing);

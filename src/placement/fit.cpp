@@ -13,6 +13,9 @@ constexpr int kLargestSuggestedTp = 64;
 /// Beyond this, a tp group usually spans hosts, and a stage more is the better choice.
 constexpr int kLargestPreferredTp = 8;
 
+/// A file's name has 255 bytes, and some go to its suffixes.
+constexpr std::size_t kLongestOffloadedName = 200;
+
 std::string exact_size(int64_t bytes) {
   return format_byte_size(bytes) + (bytes < kKiB ? "" : cat(" (", bytes, " bytes)"));
 }
@@ -70,7 +73,8 @@ std::string shortfall(const Placement& placement, const Options& options, const 
 /// A tensor's name becomes a file's, and accelerate reads that file with NumPy.
 void require_offloadable(const PlacedTensor& tensor) {
   for (const std::string& name : tensor.names_on_disk) {
-    const bool is_file_name = name.find('/') == std::string::npos && printable(name) == name;
+    const bool is_file_name = name.size() <= kLongestOffloadedName &&
+                              name.find('/') == std::string::npos && printable(name) == name;
     if (is_file_name && tensor.dtype != DType::float4_e2m1fn_x2) continue;
     throw refusal("tensor ", in_quotes(name), " cannot go to disk: ",
                   is_file_name ? cat("an offload folder cannot hold ", tensor.dtype)

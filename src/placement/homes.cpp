@@ -1,7 +1,5 @@
 #include "placement/homes.h"
 
-#include <set>
-
 #include "core/errors.h"
 #include "placement/pipeline_map.h"
 #include "placement/process_map.h"
@@ -11,17 +9,18 @@ namespace {
 
 Assignment given_assignment(const ModuleTree& tree, const std::map<std::string, Home>& given) {
   Assignment assignment(tree.nodes.size());
-  std::map<std::string, Home> unknown = given;
+  const std::map<std::string_view, Home> by_name(given.begin(), given.end());
+  std::map<std::string_view, Home> unknown = by_name;
   for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
-    const auto entry = given.find(tree.nodes[node].name);
-    if (entry == given.end()) continue;
+    const auto entry = by_name.find(tree.nodes[node].name);
+    if (entry == by_name.end()) continue;
     assignment[node] = entry->second;
     unknown.erase(entry->first);
   }
   if (unknown.empty()) return assignment;
   std::vector<std::string> names;
   names.reserve(tree.nodes.size());
-  for (const ModuleTree::Node& node : tree.nodes) names.push_back(node.name);
+  for (const ModuleTree::Node& node : tree.nodes) names.emplace_back(node.name);
   throw refusal("--device-map: the model has no module ", in_quotes(unknown.begin()->first),
                 suggest(unknown.begin()->first, std::move(names)));
 }
@@ -46,7 +45,7 @@ Assignment assignment_by_memory(const ModuleTree& tree, const MapRequest& reques
   for (int stage = 0; !request.budgets && stage < mesh.pp; ++stage) {
     budgets[Home::of_stage(stage)] = INT64_MAX;
   }
-  const bool fits_whole = budgets.contains({}) && tree.nodes[0].bytes.max() <= budgets.at({});
+  const bool fits_whole = budgets.contains({}) && tree.bytes(0).max() <= budgets.at({});
   if (mesh.pp > 1 || (mesh.tp > 1 && fits_whole)) {
     return cut_by_memory(tree, mesh.pp, budgets, request.strategy,
                          budgets.contains(Home::cpu()) || !options.offload_dir.empty());
@@ -58,19 +57,16 @@ Assignment assignment_by_memory(const ModuleTree& tree, const MapRequest& reques
 /// Replaces two or more entries that agree by one for the module that they are in.
 void merge_entries(const ModuleTree& tree, int node, Assignment& assignment) {
   const std::span entries(assignment.begin() + node, assignment.begin() + tree.nodes[node].end);
-  std::set<Home> homes;
-  int count = 0;
-  for (const std::optional<Home>& entry : entries) {
-    if (entry) homes.insert(*entry);
-    count += entry ? 1 : 0;
-  }
-  if (count < 2) return;
-  if (homes.size() > 1) {
-    for (const int child : tree.nodes[node].children) merge_entries(tree, child, assignment);
+  const auto is_given = [](const std::optional<Home>& entry) { return entry.has_value(); };
+  if (std::ranges::count_if(entries, is_given) < 2) return;
+  const Home first = std::ranges::find_if(entries, is_given)->value();
+  const auto differs = [&](const std::optional<Home>& entry) { return entry && entry != first; };
+  if (std::ranges::any_of(entries, differs)) {
+    for (const int child : tree.children(node)) merge_entries(tree, child, assignment);
     return;
   }
   std::ranges::fill(entries, std::nullopt);
-  assignment[node] = *homes.begin();
+  assignment[node] = first;
 }
 
 Assignment choose_assignment(const ModuleTree& tree, const MapRequest& request, const Mesh& mesh,
@@ -87,6 +83,7 @@ Assignment choose_assignment(const ModuleTree& tree, const MapRequest& request, 
 /// beside the tensor before them.
 std::vector<Home> inherited_homes(const ModuleTree& tree, Assignment assignment) {
   std::vector<Home> homes;
+  homes.reserve(tree.nodes.size());
   std::vector<std::string> homeless;
   Home latest;
   for (std::size_t i = 0; i < tree.nodes.size(); ++i) {
@@ -113,9 +110,9 @@ class MapFollower {
 
   void follow() {
     for (int tensor = 0; tensor < std::ssize(placement_.tensors); ++tensor) house(tensor);
-    for (std::size_t i = 0; i < tree_.nodes.size(); ++i) {
+    for (int i = 0; i < std::ssize(tree_.nodes); ++i) {
       const ModuleTree::Node& node = tree_.nodes[i];
-      if (node.kind == ModuleTree::Node::Kind::computed) charge(homes_[i], node.bytes);
+      if (node.kind == ModuleTree::Node::Kind::computed) charge(homes_[i], tree_.bytes(i));
       if (const std::optional<Home>& home = assignment_[i]) {
         placement_.device_map.emplace_back(node.name, home->device());
       }
@@ -139,7 +136,7 @@ class MapFollower {
     for (const int node : tree_.names_of[tensor]) {
       const int first = first_name_in.try_emplace(mesh_stage(homes_[node]), node).first->second;
       if (homes_[node] != homes_[first]) move_beside(node, first);
-      if (homes_[node] == Home::disk()) placed.names_on_disk.push_back(tree_.nodes[node].name);
+      if (homes_[node] == Home::disk()) placed.names_on_disk.emplace_back(tree_.nodes[node].name);
     }
     placed.stages.clear();
     placed.homes.clear();
@@ -158,7 +155,7 @@ class MapFollower {
     }
     homes_[node] = homes_[first];
     const int module = tree_.nodes[node].parent;
-    const bool is_alone = tree_.nodes[module].children.size() == 1 && !assignment_[node];
+    const bool is_alone = tree_.nodes[module].end == module + 2 && !assignment_[node];
     assignment_[is_alone ? module : node] = homes_[first];
   }
 

@@ -2,6 +2,7 @@
 
 #include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "core/errors.h"
 
@@ -41,6 +42,16 @@ std::set<std::string> no_split_classes(const Checkpoint& checkpoint, const Optio
   return classes;
 }
 
+/// The name of the module that a tensor lies in.
+std::string_view module_part(std::string_view name) {
+  std::size_t end = 0;
+  std::size_t dot = name.find('.');
+  for (int depth = 0; dot != std::string_view::npos && depth < kDeepestModule; ++depth) {
+    end = std::exchange(dot, name.find('.', dot + 1));
+  }
+  return name.substr(0, end);
+}
+
 /// Gathers nodes in any order, and then numbers them.
 class TreeBuilder {
  public:
@@ -50,7 +61,8 @@ class TreeBuilder {
         uses_model_names_(model_ != nullptr && checkpoint.layout == "hf"),
         placed_(placement.tensors),
         model_dtype_(placement.model_dtype.value_or(DType::float32)),
-        tree_{.names_of = std::vector<std::vector<int>>(placed_.size()), .tp = placement.mesh.tp},
+        tree_{.names_of = std::vector<std::vector<int>>(placed_.size()),
+              .sizes = {RankBytes(static_cast<std::size_t>(placement.mesh.tp))}},
         drafts_(1),
         modules_{{"", 0}} {}
 
@@ -67,65 +79,87 @@ class TreeBuilder {
   }
 
  private:
-  int add_child(int parent, std::string name, NodeKind kind, int tensor = -1) {
+  /// A node whose children form a chain, which ends at 0.
+  struct Draft : ModuleTree::Node {
+    int first_child = 0;
+    int last_child = 0;
+    int next_sibling = 0;
+  };
+
+  int add_child(int parent, std::string_view name, NodeKind kind, int tensor = -1) {
     const int draft = static_cast<int>(drafts_.size());
-    drafts_.push_back({std::move(name), kind, tensor, parent});
-    drafts_[parent].children.push_back(draft);
-    drafts_[parent].has_modules |= kind == NodeKind::module;
+    drafts_.push_back({{name, kind, tensor, parent}});
+    Draft& above = drafts_[parent];
+    (above.first_child == 0 ? above.first_child : drafts_[above.last_child].next_sibling) = draft;
+    above.last_child = draft;
+    above.has_modules |= kind == NodeKind::module;
     return draft;
   }
 
-  /// The module that `name` lies in, made along with those above it.
-  int module_above(const std::string& name) {
-    int module = 0;
-    std::size_t dot = name.find('.');
-    for (int depth = 0; dot != std::string::npos && depth < kDeepestModule; ++depth) {
-      const auto [known, fresh] = modules_.try_emplace(name.substr(0, dot));
-      if (fresh) known->second = add_child(module, known->first, NodeKind::module);
-      module = known->second;
-      dot = name.find('.', dot + 1);
-    }
-    return module;
+  /// Makes it if it is new, along with those above it.
+  int module_named(std::string_view name) {
+    const auto [known, fresh] = modules_.try_emplace(name);
+    int& draft = known->second;
+    if (fresh) draft = add_child(module_named(module_part(name)), name, NodeKind::module);
+    return draft;
   }
 
-  int add_leaf(const std::string& name, NodeKind kind, int tensor = -1) {
-    return add_child(module_above(name), name, kind, tensor);
+  int add_leaf(std::string_view name, NodeKind kind, int tensor = -1) {
+    return add_child(module_named(module_part(name)), name, kind, tensor);
   }
 
-  /// A map speaks of the model, so a stored name loses its wrappers and gains the base prefix.
-  std::string map_name(const std::string& stored, int rule) const {
-    if (!uses_model_names_) return stored;
-    const ModelTensor& described = model_->tensors[rule];
-    return dotted(model_->modules[described.module].name, last_component(stored));
+  /// A map speaks of the model, whatever wrappers, prefix or old spelling the stored name has.
+  int add_ruled(std::string_view stored, const ModelTensor& described, int tensor) {
+    if (!uses_model_names_) return add_leaf(stored, NodeKind::stored, tensor);
+    return add_child(model_drafts_[described.module], described.name, NodeKind::stored, tensor);
   }
 
-  void add_model() {
-    if (uses_model_names_) {
-      for (const Module& module : model_->modules) module_above(module.name + '.');
-    }
-    std::vector<std::vector<std::pair<const std::string*, int>>> by_rule(model_->tensors.size());
+  struct RuledName {
+    int rule = 0;
+    int tensor = 0;
+    std::string_view name;
+  };
+
+  std::vector<RuledName> names_by_rule() const {
+    std::vector<RuledName> names;
+    names.reserve(checkpoint_.tensors.size());
     for (int i = 0; i < std::ssize(checkpoint_.tensors); ++i) {
       const LogicalTensor& tensor = checkpoint_.tensors[i];
       if (tensor.rule < 0) continue;
-      by_rule[tensor.rule].emplace_back(&tensor.name, i);
-      for (const auto& tie : tensor.ties) by_rule[tie.rule].emplace_back(&tie.name, i);
+      names.push_back({tensor.rule, i, tensor.name});
+      for (const auto& tie : tensor.ties) names.push_back({tie.rule, i, tie.name});
     }
-    for (int rule = 0; rule < std::ssize(by_rule); ++rule) {
-      for (const auto& [name, tensor] : by_rule[rule]) {
-        ruled_.emplace_back(add_leaf(map_name(*name, rule), NodeKind::stored, tensor), rule);
+    std::ranges::stable_sort(names, {}, &RuledName::rule);
+    return names;
+  }
+
+  void add_model() {
+    drafts_.reserve(model_->modules.size() + model_->tensors.size());
+    modules_.reserve(model_->modules.size());
+    if (uses_model_names_) {
+      model_drafts_.reserve(model_->modules.size());
+      for (const Module& module : model_->modules) {
+        model_drafts_.push_back(module_named(module.name));
       }
+    }
+    const std::vector<RuledName> names = names_by_rule();
+    auto next = names.begin();
+    for (int rule = 0; rule < std::ssize(model_->tensors); ++rule) {
       const ModelTensor& described = model_->tensors[rule];
+      for (; next != names.end() && next->rule == rule; ++next) {
+        ruled_.emplace_back(add_ruled(next->name, described, next->tensor), described.module);
+      }
       if (described.computed && described.expected) add_computed(described);
     }
   }
 
   /// A floating buffer is narrowed along with the model.
   void add_computed(const ModelTensor& tensor) {
-    RankBytes bytes = tree_.no_bytes();
     const int64_t own = width(tensor.computed_dtype);
-    bytes = tensor.shape.product() *
-            (is_castable(tensor.computed_dtype) ? std::min(own, width(model_dtype_)) : own);
-    drafts_[add_leaf(tensor.name, NodeKind::computed)].bytes = bytes;
+    const int64_t held =
+        is_castable(tensor.computed_dtype) ? std::min(own, width(model_dtype_)) : own;
+    const int leaf = add_leaf(tensor.name, NodeKind::computed);
+    drafts_[leaf].size = add_size(tree_.no_bytes() + tensor.shape.product() * held);
   }
 
   void add_unruled() {
@@ -156,11 +190,11 @@ class TreeBuilder {
   /// In any layout, a module of the model is the innermost node that holds all its tensors.
   bool mark_classes(const std::set<std::string>& classes, bool ModuleTree::Node::*mark) {
     std::map<int, int> draft_of;
-    for (const auto& [leaf, rule] : ruled_) {
-      for (int at = model_->tensors[rule].module; at >= 0; at = model_->modules[at].parent) {
-        const Module& module = model_->modules[at];
-        if (!classes.contains(module.class_name)) continue;
-        const int own = uses_model_names_ ? modules_.at(module.name) : drafts_[leaf].parent;
+    for (const auto& [leaf, innermost] : ruled_) {
+      for (int at = innermost; at >= 0; at = model_->modules[at].parent) {
+        const std::string& class_name = model_->modules[at].class_name;
+        if (class_name.empty() || !classes.contains(class_name)) continue;
+        const int own = uses_model_names_ ? model_drafts_[at] : drafts_[leaf].parent;
         int& draft = draft_of.try_emplace(at, own).first->second;
         draft = common_ancestor(draft, own);
       }
@@ -174,38 +208,55 @@ class TreeBuilder {
 
   /// Without classes to go by, the layers are the outermost modules named by a number.
   void mark_numbered(int draft, bool no_split) {
-    ModuleTree::Node& node = drafts_[draft];
+    Draft& node = drafts_[draft];
     if (node.kind == NodeKind::module && parse_integer(last_component(node.name))) {
       node.is_layer = true;
       node.no_split |= no_split;
       return;
     }
-    for (const int child : node.children) mark_numbered(child, no_split);
+    for (int child = node.first_child; child != 0; child = drafts_[child].next_sibling) {
+      mark_numbered(child, no_split);
+    }
   }
 
-  RankBytes stored_bytes(const PlacedTensor& placed) const {
+  int add_size(RankBytes bytes) {
+    tree_.sizes.push_back(std::move(bytes));
+    return static_cast<int>(tree_.sizes.size()) - 1;
+  }
+
+  int stored_size(const PlacedTensor& placed) {
+    const Slicing& slicing = *placed.slicing;
+    const auto [known, fresh] = stored_sizes_.try_emplace({&slicing, width(placed.dtype)});
+    if (!fresh) return known->second;
     RankBytes bytes = tree_.no_bytes();
-    for (int index = 0; index < tree_.tp; ++index) {
-      if (!placed.slicing->is_held_by(index)) continue;
-      bytes[index] = placed.slicing->shapes[index].product() * width(placed.dtype);
+    for (int index = 0; index < static_cast<int>(bytes.size()); ++index) {
+      if (!slicing.is_held_by(index)) continue;
+      bytes[index] = slicing.shapes[index].product() * width(placed.dtype);
     }
-    return bytes;
+    return known->second = add_size(std::move(bytes));
+  }
+
+  int summed_size(int a, int b) {
+    if (a == 0 || b == 0) return a + b;
+    const auto [known, fresh] = sums_.try_emplace({a, b});
+    if (fresh) known->second = add_size(tree_.sizes[a] + tree_.sizes[b]);
+    return known->second;
   }
 
   /// `tree_.nodes` has room for all, so references into it stay valid.
   int number(int draft, int parent) {
     const int own = static_cast<int>(tree_.nodes.size());
-    ModuleTree::Node& node = tree_.nodes.emplace_back(std::move(drafts_[draft]));
+    ModuleTree::Node& node = tree_.nodes.emplace_back(drafts_[draft]);
     node.parent = parent;
-    if (node.kind != NodeKind::computed) node.bytes = tree_.no_bytes();
     if (node.kind == NodeKind::stored) {
-      if (tree_.names_of[node.tensor].empty()) node.bytes = stored_bytes(placed_[node.tensor]);
+      if (tree_.names_of[node.tensor].empty()) node.size = stored_size(placed_[node.tensor]);
       tree_.names_of[node.tensor].push_back(own);
     }
-    std::ranges::stable_sort(node.children, {}, [&](int child) { return drafts_[child].kind; });
-    for (int& child : node.children) {
-      child = number(child, own);
-      node.bytes += tree_.nodes[child].bytes;
+    for (const NodeKind kind : {NodeKind::stored, NodeKind::module, NodeKind::computed}) {
+      for (int at = drafts_[draft].first_child; at != 0; at = drafts_[at].next_sibling) {
+        if (drafts_[at].kind != kind) continue;
+        node.size = summed_size(node.size, tree_.nodes[number(at, own)].size);
+      }
     }
     node.end = static_cast<int>(tree_.nodes.size());
     return own;
@@ -217,12 +268,23 @@ class TreeBuilder {
   std::span<const PlacedTensor> placed_;
   DType model_dtype_;
   ModuleTree tree_;
-  std::vector<ModuleTree::Node> drafts_;
-  std::unordered_map<std::string, int> modules_;
-  std::vector<std::pair<int, int>> ruled_;  ///< A draft, and the model's tensor that it is.
+  std::vector<Draft> drafts_;
+  std::unordered_map<std::string_view, int> modules_;
+  std::vector<int> model_drafts_;           ///< By the model's module, if its names are used.
+  std::vector<std::pair<int, int>> ruled_;  ///< A draft, and the model's module that it lies in.
+  std::map<std::pair<const Slicing*, int64_t>, int> stored_sizes_;  ///< By slicing and width.
+  std::map<std::pair<int, int>, int> sums_;
 };
 
 }  // namespace
+
+std::vector<int> ModuleTree::children(int node) const {
+  std::vector<int> found;
+  for (int child = node + 1; child < nodes[node].end; child = nodes[child].end) {
+    found.push_back(child);
+  }
+  return found;
+}
 
 std::vector<int> ModuleTree::units() const {
   std::vector<int> found;

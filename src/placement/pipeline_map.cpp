@@ -29,7 +29,7 @@ void follow_layers(const ModuleTree& tree, const std::vector<int>& layers, int p
                    Assignment& assignment) {
   const auto first_from = [&](int node) { return std::ranges::lower_bound(layers, node); };
   std::optional<Home> home = assignment[*first_from(parent)];
-  for (const int child : tree.nodes[parent].children) {
+  for (const int child : tree.children(parent)) {
     const auto past = first_from(tree.nodes[child].end);
     if (first_from(child) == past) {
       assignment[child] = home;
@@ -52,13 +52,13 @@ struct Unit {
 std::vector<Unit> units_of(const ModuleTree& tree) {
   std::vector<Unit> units;
   for (const int top : tree.units()) {
-    Unit& unit = units.emplace_back(Unit{top, tree.nodes[top].bytes});
+    Unit& unit = units.emplace_back(Unit{top, tree.bytes(top)});
     unit.is_layer = tree.nodes[top].is_layer;
     for (int node = top; node < tree.nodes[top].end; ++node) {
       const int tensor = tree.nodes[node].tensor;
       unit.has_weights |= tensor >= 0;
       if (tensor < 0 || tree.names_of[tensor].size() == 1) continue;
-      unit.untied -= tree.nodes[node].bytes;
+      unit.untied -= tree.bytes(node);
       unit.ties.insert(tensor);
     }
   }
@@ -157,7 +157,7 @@ class Cutter {
 
   /// Caps the limits of the stages [begin, end) at the least with which the model still fits.
   void lower_limits(std::size_t begin, std::size_t end) {
-    Range caps{0, tree_.nodes[0].bytes.max()};
+    Range caps{0, tree_.bytes(0).max()};
     while (caps.size() > 0) {
       const int64_t cap = std::midpoint(caps.begin, caps.end);
       std::vector<int64_t> lower = limits_;

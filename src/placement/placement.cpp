@@ -12,9 +12,10 @@ namespace {
 constexpr int64_t kLargestMesh = 1 << 20;
 
 void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
-  const int64_t needed = int64_t{mesh.tp} * mesh.pp * mesh.dp;
+  const int64_t needed = std::min<int64_t>(int64_t{mesh.tp} * mesh.pp, INT32_MAX) * mesh.dp;
   const std::string sizes =
       cat("tp ", mesh.tp, mesh.pp > 1 ? cat(" x pp ", mesh.pp) : "", " x dp ", mesh.dp);
+  if (needed > kLargestMesh) throw refusal(sizes, " is over ", kLargestMesh, " ranks");
   if (ranks && needed != *ranks) {
     throw refusal(sizes, " needs ", counted(needed, "rank"), ", but the job has ", *ranks,
                   "; start it with `mpirun -np ", needed, "`, or change the mesh",
@@ -22,7 +23,6 @@ void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
                       ? ". For one process to hold the stages, drop --pp and give --max-memory"
                       : "");
   }
-  if (needed > kLargestMesh) throw refusal(sizes, " is over ", kLargestMesh, " ranks");
 }
 
 void require_no_empty_stage(const Placement& placement) {
@@ -67,6 +67,24 @@ int64_t Placement::bytes_placed(int rank) const {
   return bytes;
 }
 
+std::vector<int64_t> Placement::bytes_by_seat() const {
+  std::map<std::pair<const Slicing*, int>, int64_t> widths;  // Summed, by slicing and stage.
+  for (const PlacedTensor& tensor : tensors) {
+    for (const int stage : tensor.stages) {
+      widths[{tensor.slicing.get(), stage}] += width(tensor.dtype);
+    }
+  }
+  std::vector<int64_t> bytes(mesh.seats());
+  for (const auto& [key, summed_width] : widths) {
+    const auto& [slicing, stage] = key;
+    const int last = slicing->sole_holder.value_or(mesh.tp - 1);
+    for (int index = slicing->sole_holder.value_or(0); index <= last; ++index) {
+      bytes[mesh.seat(stage, index)] += slicing->shapes[index].product() * summed_width;
+    }
+  }
+  return bytes;
+}
+
 Mesh choose_mesh(const Options& options, std::optional<int> ranks, MapRequest& request) {
   request.one_process =
       ranks.value_or(1) == 1 && !options.pp && options.tp.value_or(1) == 1 && options.dp == 1;
@@ -93,10 +111,7 @@ Placement place(const Checkpoint& checkpoint, const Mesh& mesh, const Options& o
   }
   if (is_plain(mesh, options, request)) {
     placement.device_map = {{"", 0}};
-    int64_t& fullest = placement.usage[Home()];
-    for (int rank = 0; rank < mesh.tp; ++rank) {
-      fullest = std::max(fullest, placement.bytes_placed(rank));
-    }
+    placement.usage[Home()] = std::ranges::max(placement.bytes_by_seat());
     return placement;
   }
   assign_homes(build_module_tree(checkpoint, placement, options), request, options, placement);

@@ -48,6 +48,9 @@ struct Placement {
   }
 
   int64_t bytes_placed(int rank) const;
+
+  /// `bytes_placed` for each seat of the mesh, in one walk over the tensors.
+  std::vector<int64_t> bytes_by_seat() const;
 };
 
 /// The mesh that the options ask of a job with this many ranks, or of any job if that is empty.

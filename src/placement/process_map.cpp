@@ -13,14 +13,13 @@ class OrderedFiller {
         budgets_(budgets),
         current_(budgets.begin()),
         used_(tree.no_bytes()),
-        queue_(tree.nodes[0].children.begin(), tree.nodes[0].children.end()),
         assignment_(tree.nodes.size()) {
+    std::ranges::copy(tree.children(0), std::back_inserter(queue_));
     for (const std::vector<int>& names : tree.names_of) {
       if (names.size() > 1) ties_.push_back(names);
     }
     for (std::vector<int>& tie : ties_) {
-      std::ranges::sort(
-          tie, {}, [&](int node) -> const auto& { return tree.nodes[node].name; });
+      std::ranges::sort(tie, {}, [&](int node) { return tree.nodes[node].name; });
     }
   }
 
@@ -45,10 +44,10 @@ class OrderedFiller {
 
   void treat(int item) {
     const std::vector<Partner> partners = partners_of(item);
-    const RankBytes alone = used_ + tree_.nodes[item].bytes;
+    const RankBytes alone = used_ + tree_.bytes(item);
     RankBytes with_ties = alone;
     for (const auto& [node, member] : partners) {
-      with_ties += tree_.nodes[node].bytes - tree_.nodes[member].bytes;
+      with_ties += tree_.bytes(node) - tree_.bytes(member);
     }
     if (with_ties.max() <= limit()) {
       used_ = with_ties;
@@ -84,7 +83,7 @@ class OrderedFiller {
   }
 
   void split(int node) {
-    const std::vector<int>& children = tree_.nodes[node].children;
+    const std::vector<int> children = tree_.children(node);
     queue_.insert(queue_.erase(std::ranges::find(queue_, node)), children.begin(), children.end());
     find_largest_layers(false);
   }
@@ -113,10 +112,10 @@ class OrderedFiller {
     const ModuleTree::Node& node = tree_.nodes[number];
     if (node.kind != ModuleTree::Node::Kind::module && !even_a_tensor) return;
     if (node.is_splittable()) {
-      for (const int child : node.children) consider_layers(child, false);
+      for (const int child : tree_.children(number)) consider_layers(child, false);
       return;
     }
-    const int64_t bytes = node.bytes.max();
+    const int64_t bytes = tree_.bytes(number).max();
     if (bytes > largest_bytes_) largest_.clear();
     if (bytes >= largest_bytes_) largest_.insert(number);
     largest_bytes_ = std::max(largest_bytes_, bytes);
@@ -137,16 +136,15 @@ class OrderedFiller {
 int64_t mean_leaf_bytes(const ModuleTree& tree) {
   int64_t total = 0;
   int64_t count = 0;
-  const auto is_counted_module = [&](int node) {
-    return tree.nodes[node].kind == ModuleTree::Node::Kind::module &&
-           tree.nodes[node].bytes.max() > 0;
-  };
-  for (int node = 1; node < std::ssize(tree.nodes); ++node) {
-    if (is_counted_module(node) &&
-        std::ranges::none_of(tree.nodes[node].children, is_counted_module)) {
-      total += tree.nodes[node].bytes.max();
-      ++count;
-    }
+  std::vector<bool> is_outer(tree.nodes.size());
+  for (int node = static_cast<int>(tree.nodes.size()) - 1; node > 0; --node) {
+    if (tree.nodes[node].kind != ModuleTree::Node::Kind::module) continue;
+    const int64_t bytes = tree.bytes(node).max();
+    if (bytes == 0) continue;
+    is_outer[tree.nodes[node].parent] = true;
+    if (is_outer[node]) continue;
+    total += bytes;
+    ++count;
   }
   return total / std::max<int64_t>(count, 1);
 }
@@ -155,9 +153,9 @@ int64_t mean_leaf_bytes(const ModuleTree& tree) {
 int64_t first_block_bytes(const ModuleTree& tree) {
   int64_t largest = 0;
   std::set<std::string_view> seen;
-  for (const ModuleTree::Node& node : tree.nodes) {
-    if (node.no_split && seen.insert(node.class_name).second) {
-      largest = std::max(largest, node.bytes.max());
+  for (int node = 0; node < std::ssize(tree.nodes); ++node) {
+    if (tree.nodes[node].no_split && seen.insert(tree.nodes[node].class_name).second) {
+      largest = std::max(largest, tree.bytes(node).max());
     }
   }
   return largest;
@@ -175,7 +173,7 @@ Budgets balanced_budgets(const ModuleTree& tree, Budgets budgets, bool low_zero)
     if (home.is_stage() && bytes > 0) stages.push_back(&bytes);
   }
   if (stages.size() < 2) return budgets;
-  const int64_t total = tree.nodes[0].bytes.max();
+  const int64_t total = tree.bytes(0).max();
   const int64_t slack = std::max(first_block_bytes(tree), mean_leaf_bytes(tree));
   const int64_t share = total / (std::ssize(stages) - (low_zero ? 1 : 0)) + slack + slack / 4;
   for (std::size_t i = low_zero ? 1 : 0; i + 1 < stages.size(); ++i) {

@@ -19,7 +19,7 @@ std::span<const Share> Slicing::near(const Box& box) const {
 
 Slicing slice_tensor(const Dims& shape, const SplitRule* rule, int tp) {
   const Box whole = Box::whole(shape);
-  Slicing slicing{.shapes = std::vector(tp, shape), .padding = std::vector<std::optional<Box>>(tp)};
+  Slicing slicing{.shapes = {shape}, .padding = {std::nullopt}};
   if (rule == nullptr || (tp == 1 && rule->sections.front().pad_to == 1)) {
     if (whole.elements() == 0) return slicing;
     Share& share = slicing.shares.emplace_back(Share{whole});
@@ -28,7 +28,8 @@ Slicing slice_tensor(const Dims& shape, const SplitRule* rule, int tp) {
   }
 
   const int axis = slicing.axis = rule->axis;
-  for (Dims& held : slicing.shapes) held[axis] = 0;
+  slicing.shapes = std::vector(tp, shape.with(axis, 0));
+  slicing.padding = std::vector<std::optional<Box>>(tp);
   int64_t section_start = 0;
   for (const Split& section : rule->sections) {
     for (int index = 0; index < tp; ++index) {

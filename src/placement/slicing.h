@@ -23,6 +23,22 @@ struct Share {
   const Holder* holder(int tp_index) const;
 };
 
+/// A value for each rank of a tp group, or one for them all. Expert parallelism has a slicing for
+/// each rank, so a value for each rank in each would take the square of the group's size.
+template <class Value>
+class ByTpIndex {
+ public:
+  ByTpIndex() = default;
+  ByTpIndex(std::vector<Value> values) : values_(std::move(values)) {}
+  ByTpIndex(std::initializer_list<Value> values) : values_(values) {}
+
+  const Value& operator[](int index) const { return values_[values_.size() == 1 ? 0 : index]; }
+  Value& operator[](int index) { return values_[values_.size() == 1 ? 0 : index]; }
+
+ private:
+  std::vector<Value> values_;
+};
+
 /// How a tp group divides a tensor. Shares do not overlap, and none is empty.
 struct Slicing {
   std::vector<Share> shares;
@@ -30,9 +46,9 @@ struct Slicing {
   /// If it is not -1, the shares follow each other along this axis, in order.
   int axis = -1;
 
-  /// By tp index: the shape of the rank's tensor, and the box of it that is zero padding, if any.
-  std::vector<Dims> shapes;
-  std::vector<std::optional<Box>> padding;
+  /// The shape of the rank's tensor, and the box of it that is zero padding, if any.
+  ByTpIndex<Dims> shapes;
+  ByTpIndex<std::optional<Box>> padding;
 
   /// For a whole expert: the one tp index that has the tensor at all.
   std::optional<int> sole_holder;
