@@ -8,6 +8,7 @@ add_sources(tpload_command
   load.cpp
   main.cpp
   plan.cpp
+  plan_estimate.cpp
   reshard.cpp
   settings.cpp
   table.cpp

@@ -2,11 +2,12 @@
 #include <set>
 
 #include "cli/console.h"
+#include "cli/plan_estimate.h"
 #include "cli/subcommand.h"
 #include "cli/table.h"
 #include "core/byte_size.h"
 #include "core/text.h"
-#include "planning/forecast.h"
+#include "planning/plan_json.h"
 
 namespace tpload {
 namespace {
@@ -105,7 +106,7 @@ void add_fused_orders(const Checkpoint& checkpoint, Table& table) {
 }
 
 Table plan_summary(const Forecast& forecast, const Options& options) {
-  const auto& [checkpoint, placement, plan] = forecast;
+  const auto& [checkpoint, placement, passes, plan] = forecast;
   const Mesh& mesh = placement.mesh;
   int64_t total_read = 0;
   int64_t most_read = 0;
@@ -133,31 +134,40 @@ Table plan_summary(const Forecast& forecast, const Options& options) {
 }
 
 void run_plan(const Command& command) {
-  const Forecast forecast = make_forecast(command.checkpoint, command.options);
+  const std::optional<Cluster> cluster = stated_cluster(command);
+  const Forecast forecast =
+      make_forecast(command.checkpoint, command.options, cluster ? cluster->nodes : Nodes());
+  std::optional<Estimate> estimate;
+  if (cluster) estimate = estimate_load(forecast.passes, cluster->rates);
   for (const std::string& warning : forecast.plan.warnings) print_warning(warning);
   if (command.flag("json")) {
-    std::cout << to_json(forecast.plan);
-  } else {
-    std::cout << format_table(plan_summary(forecast, command.options)) << '\n'
-              << format_table(memory_table(forecast.plan));
+    std::cout << plan_json(forecast.plan, estimate);
+    return;
   }
+  std::cout << format_table(plan_summary(forecast, command.options)) << '\n'
+            << format_table(memory_table(forecast.plan));
+  if (estimate) std::cout << '\n' << format_estimate(*estimate);
 }
 
 }  // namespace
 
 Subcommand plan_subcommand() {
-  return {.name = "plan",
-          .purpose = "Show whether a model fits and where each part goes, without loading it",
-          .examples =
-              "  tpload plan Llama-3.1-405B/ --tp 8 --pp 2\n"
-              "  tpload plan config.json --device-map auto --max-memory 0=22GiB,cpu=60GiB --json\n",
-          .takes =
-              [](const OptionSpec& spec) {
-                return spec.group != OptionSpec::Group::run || spec.name == "exchange" ||
-                       spec.name == "staging";
-              },
-          .own_options = {{"json", "", "Print JSON"}},
-          .run_alone = run_plan};
+  std::vector<Subcommand::Option> own_options = cluster_options();
+  own_options.push_back({"json", "", "Print JSON"});
+  return {
+      .name = "plan",
+      .purpose = "Show whether a model fits, where each part goes, and how long a load would take",
+      .examples =
+          "  tpload plan Llama-3.1-405B/ --tp 8 --pp 2\n"
+          "  tpload plan config.json --device-map auto --max-memory 0=22GiB,cpu=60GiB --json\n"
+          "  tpload plan config.json --tp 16 --ranks-per-node 8 --link-rate 400Gbit/s\n",
+      .takes =
+          [](const OptionSpec& spec) {
+            return spec.group != OptionSpec::Group::run || spec.name == "exchange" ||
+                   spec.name == "staging" || spec.name == "io";
+          },
+      .own_options = std::move(own_options),
+      .run_alone = run_plan};
 }
 
 }  // namespace tpload

@@ -1,10 +1,11 @@
 #include "planning/forecast.h"
 
-#include "core/text.h"
+#include <numeric>
+
+#include "core/errors.h"
 #include "formats/open_catalog.h"
 #include "load/option_table.h"
 #include "load/passes.h"
-#include "plan/chunks.h"
 #include "planning/config_only.h"
 
 namespace tpload {
@@ -24,38 +25,59 @@ Checkpoint open_or_imagine(Storage& storage, const std::string& path, const Opti
   return checkpoint;
 }
 
-void add_reads(const PlanRequest& request, std::vector<RankPlan>& ranks) {
-  const Mesh& mesh = request.mesh;
-  if (request.exchange) {
-    return for_each_dealt_chunk(
-        request, [&](const Chunk& chunk) { ranks[chunk.reader].bytes_read += chunk.bytes_read(); });
+/// The ranks that can see the files; empty if all can.
+std::vector<int> ranks_with_files(const Nodes& nodes, const Mesh& mesh) {
+  const int64_t per_node = nodes.ranks_on_each(mesh);
+  const int64_t count = ceil_div(mesh.size(), per_node);
+  if (nodes.with_files > count) {
+    throw refusal("--nodes-with-files ", *nodes.with_files, ": the job has only ",
+                  counted(count, "node"), "; lower it, or check --ranks-per-node");
   }
-  for (int seat = 0; seat < mesh.seats(); ++seat) {
-    int64_t bytes = 0;
-    for_each_own_chunk(request, seat, [&](const Chunk& chunk) { bytes += chunk.bytes_read(); });
-    for (int replica = 0; replica < mesh.dp; ++replica) {
-      ranks[mesh.rank(replica, seat)].bytes_read += bytes;
-    }
+  if (nodes.with_files.value_or(count) == count) return {};
+  std::vector<int> ranks(*nodes.with_files * per_node);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+void require_readable(const Traffic& traffic, std::size_t readers) {
+  for (std::size_t rank = readers; readers > 0 && rank < traffic.read_by_rank.size(); ++rank) {
+    if (traffic.read_by_rank[rank] == 0) continue;
+    throw refusal("rank ", rank, " must read for itself, under --exchange never or for modules on ",
+                  "disk, but its node lacks the files; copy them to every node");
   }
 }
 
-std::vector<RankPlan> plan_ranks(const Checkpoint& checkpoint, const Placement& placement,
-                                 const Options& options) {
-  const Mesh& mesh = placement.mesh;
-  std::vector<RankPlan> ranks;
-  ranks.reserve(mesh.size());
-  for (int rank = 0; rank < mesh.size(); ++rank) {
-    const int seat = mesh.seat_of(rank);
-    ranks.push_back(
-        {rank, 0, rank == seat ? placement.bytes_placed(rank) : ranks[seat].bytes_placed});
+/// The requests are those of a load on GPUs that finds the files cold, unless --io says otherwise.
+std::vector<Traffic> follow_passes(const Forecast& forecast, const Options& options,
+                                   const Nodes& nodes) {
+  const Mesh& mesh = forecast.placement.mesh;
+  FileTraits traits{.readers = ranks_with_files(nodes, mesh)};
+  if (options.io == Io::cached && options.exchange == Exchange::automatic) {
+    traits.shortest_run = 64 * kKiB;
   }
-  for (const Pass& pass : passes_of(placement)) {
-    add_reads({.mesh = mesh,
-               .demands = pass.demands(checkpoint, placement),
-               .files = std::vector<FileTraits>(checkpoint.files.size()),
-               .budget = StagingBudget::divide(options.staging, mesh.dp, true),
-               .exchange = options.exchange != Exchange::never && pass.home != Home::disk()},
-              ranks);
+  std::vector<Traffic> passes;
+  for (const Pass& pass : passes_of(forecast.placement)) {
+    const PlanRequest request{
+        .mesh = mesh,
+        .demands = pass.demands(forecast.checkpoint, forecast.placement),
+        .files = std::vector(forecast.checkpoint.files.size(), traits),
+        .budget = StagingBudget::divide(options.staging, mesh.dp, !pass.home.is_stage()),
+        .exchange = options.exchange != Exchange::never && pass.home != Home::disk(),
+        .stage_everything = pass.home.is_stage()};
+    passes.push_back(follow_traffic(request, nodes.ranks_on_each(mesh), options.io));
+    require_readable(passes.back(), traits.readers.size());
+  }
+  return passes;
+}
+
+std::vector<RankPlan> plan_ranks(const Placement& placement, const std::vector<Traffic>& passes) {
+  const std::vector<int64_t> placed = placement.bytes_by_seat();
+  std::vector<RankPlan> ranks;
+  ranks.reserve(placement.mesh.size());
+  for (int rank = 0; rank < placement.mesh.size(); ++rank) {
+    int64_t read = 0;
+    for (const Traffic& pass : passes) read += pass.read_by_rank[rank];
+    ranks.push_back({rank, read, placed[placement.mesh.seat_of(rank)]});
   }
   return ranks;
 }
@@ -76,19 +98,20 @@ std::vector<DevicePlan> plan_devices(const Placement& placement, const MapReques
 
 }  // namespace
 
-Forecast make_forecast(const std::string& path, const Options& options) {
+Forecast make_forecast(const std::string& path, const Options& options, const Nodes& nodes) {
   validate(options);
   LocalStorage storage;
   MapRequest request = read_map_request(storage, options);
   const Mesh mesh = choose_mesh(options, std::nullopt, request);
 
   Forecast forecast;
-  auto& [checkpoint, placement, plan] = forecast;
+  auto& [checkpoint, placement, passes, plan] = forecast;
   checkpoint = open_or_imagine(storage, resolve_checkpoint_path(path), options, plan.warnings);
   placement = place(checkpoint, mesh, options, request);
   plan.device_map = placement.device_map;
   plan.devices = plan_devices(placement, request);
-  plan.ranks = plan_ranks(checkpoint, placement, options);
+  passes = follow_passes(forecast, options, nodes);
+  plan.ranks = plan_ranks(placement, passes);
   std::ranges::copy(placement.warnings, std::back_inserter(plan.warnings));
   if (request.fills_budgets() && !request.budgets) {
     plan.warnings.emplace_back(
