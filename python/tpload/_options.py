@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     io: Literal["auto", "cached", "direct", "buffered"] | None
     threads: int | None
     verify: bool | None
+    trace: StrPath | None
 
 
 def to_settings(options: Mapping[str, object]) -> Settings:

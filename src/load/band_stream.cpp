@@ -1,5 +1,6 @@
 #include "load/band_stream.h"
 
+#include "core/errors.h"
 #include "device/host_memory.h"
 
 namespace tpload {
@@ -21,8 +22,10 @@ void await_tasks(Job& job, WorkerPool& pool, const PendingPtr& tasks,
     }
     job.poll(bytes_done, true, own_work);
   } catch (...) {
+    // The others hear of it first, since a task may be stuck in a write.
+    const Error verdict = job.fail(current_error());
     pool.cancel();
-    throw;
+    throw Error(verdict);
   }
 }
 

@@ -55,11 +55,14 @@ class TensorFile {
  private:
   OutputFile& file() {
     const std::lock_guard lock(mutex_);
-    return file_ ? *file_ : file_.emplace(paths_.front());
+    if (file_) return *file_;
+    const auto delay = delay_removal_of_drafts();
+    return file_.emplace(paths_.front());
   }
 
   void finish() {
     file().finish();
+    const auto delay = delay_removal_of_drafts();
     for (std::size_t i = 1; i < paths_.size(); ++i) add_name(paths_.front(), paths_[i]);
   }
 
@@ -85,7 +88,12 @@ OffloadFolder::OffloadFolder(std::string path, Source& source, const Placement& 
   for (const std::size_t tensor : unlisted_) {
     for (const std::string& name : placement.tensors[tensor].names_on_disk) index_.erase(name);
   }
+  const auto delay = delay_removal_of_drafts();
   write_index();
+  sync_folder(path_);
+  for (const std::size_t tensor : unlisted_) {
+    for (std::string& file : files_of(tensor)) drafts_.emplace_back(std::move(file));
+  }
 }
 
 OffloadFolder::~OffloadFolder() {
@@ -100,7 +108,7 @@ void OffloadFolder::fill() {
                     "writing to its offload folder");
   for (const std::size_t tensor : unlisted_) add_tensor(stream, tensor);
   stream.finish();
-  for (const std::size_t tensor : std::exchange(unlisted_, {})) {
+  for (const std::size_t tensor : unlisted_) {
     const PlacedTensor& placed = placement_.tensors[tensor];
     const Dims& shape = placement_.shape(source_.job().rank(), tensor);
     for (const std::string& name : placed.names_on_disk) {
@@ -108,7 +116,11 @@ void OffloadFolder::fill() {
                       {"shape", std::vector(shape.begin(), shape.end())}};
     }
   }
+  const auto delay = delay_removal_of_drafts();
   write_index();
+  unlisted_.clear();
+  drafts_.clear();
+  sync_folder(path_);
 }
 
 void OffloadFolder::add_tensor(BandStream& stream, std::size_t tensor) const {
@@ -131,6 +143,7 @@ std::vector<std::string> OffloadFolder::files_of(std::size_t tensor) const {
 void OffloadFolder::write_index() const {
   const std::string index = path_join(path_, kOffloadIndex);
   const std::string draft = index + ".unfinished";
+  const Draft listed(draft);
   std::error_code error;
   try {
     write_synced(draft, index_.dump(2, ' ', false, SortedJson::error_handler_t::replace) + '\n');
@@ -140,7 +153,6 @@ void OffloadFolder::write_index() const {
     std::filesystem::remove(draft, error);
     throw;
   }
-  sync_folder(path_);
 }
 
 }  // namespace tpload

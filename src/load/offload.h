@@ -1,6 +1,9 @@
 #pragma once
 
+#include <deque>
+
 #include "core/json.h"
+#include "io/drafts.h"
 #include "load/band_stream.h"
 #include "placement/placement.h"
 
@@ -32,6 +35,7 @@ class OffloadFolder {
   Source& source_;
   const Placement& placement_;
   std::vector<std::size_t> unlisted_;  ///< The tensors that are still to be written.
+  std::deque<Draft> drafts_;           ///< Their files.
   SortedJson index_;
 };
 

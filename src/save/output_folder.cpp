@@ -120,7 +120,9 @@ void OutputFolder::begin(const Checkpoint& source) {
     if (job_.rank() == 0) lock();
   });
   drafting_ = true;
+  listed_draft_.emplace(draft_);
   by_host_leaders([&] {
+    const auto delay = delay_removal_of_drafts();
     if (!occupied_) mark_unfinished(path_);
     for (const std::string& name : LocalStorage().look(draft_).files) {
       if (name != kUnfinishedMarker) remove_if_present(path_join(draft_, name));
@@ -155,7 +157,13 @@ void OutputFolder::move_files_up() const {
 }
 
 void OutputFolder::finish() {
+  job_.uninterrupted([&] { swap_in_draft(); });
+  lock_ = Descriptor();
+}
+
+void OutputFolder::swap_in_draft() {
   job_.barrier();
+  listed_draft_.reset();
   by_host_leaders([&] {
     sync_folder(draft_);
     mark_unfinished(path_);
@@ -179,7 +187,6 @@ void OutputFolder::finish() {
     remove_if_present(path_join(path_, kUnfinishedMarker));
     sync_folder(path_);
   });
-  lock_ = Descriptor();
 }
 
 }  // namespace tpload

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "io/drafts.h"
 #include "job/job.h"
 
 namespace tpload {
@@ -41,6 +43,7 @@ class OutputFolder {
   /// Returns whether it holds something to keep for now.
   bool require_usable() const;
   void lock();
+  void swap_in_draft();
   void remove_old_checkpoint() const;
   void move_files_up() const;
   void by_host_leaders(const std::function<void()>& work);
@@ -53,6 +56,7 @@ class OutputFolder {
   bool occupied_ = false;  ///< It held something that stays until the draft is whole.
   bool drafting_ = false;
   Descriptor lock_;
+  std::optional<Draft> listed_draft_;
   std::vector<std::string> files_;
 };
 

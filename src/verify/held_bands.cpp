@@ -1,5 +1,6 @@
 #include "verify/held_bands.h"
 
+#include "core/errors.h"
 #include "core/poll_until.h"
 #include "load/band_stream.h"
 
@@ -13,8 +14,9 @@ void download_band(Job& job, Device& device, const Memory& band, std::byte* buff
     while (!poll_until(0.05, [&] { return is_done(copy); }))
       job.poll(bytes_done, false, "copying from its device");
   } catch (...) {
+    const Error verdict = job.fail(current_error());
     device.settle();
-    throw;
+    throw Error(verdict);
   }
 }
 
