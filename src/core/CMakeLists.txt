@@ -4,6 +4,7 @@ add_sources(tpload_core
   byte_size.cpp
   dtype.cpp
   json.cpp
+  json_text.cpp
   row_shuffle.cpp
   text.cpp
   view.cpp

@@ -3,100 +3,112 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/json_events.h"
+#include "core/json_text.h"
 
 namespace tpload {
 namespace {
 
-constexpr int kDeepestJson = 64;
-constexpr int64_t kMostJsonValues = 2'000'000;
+/// A value takes up to 150 bytes in a tree, so a short text must not hold many.
+int64_t most_values_in(std::string_view text) {
+  return std::clamp<int64_t>(std::ssize(text) / 16, 1'000'000, kMostJsonValues);
+}
 
-/// Windows PowerShell writes UTF-16. Other characters than ASCII become JSON escapes.
-std::string from_utf16(std::string_view text, bool big_endian) {
-  std::string narrow;
-  for (std::size_t i = 2; i + 1 < text.size(); i += 2) {
-    const unsigned high = static_cast<unsigned char>(text[big_endian ? i : i + 1]);
-    const unsigned code = high << 8U | static_cast<unsigned char>(text[big_endian ? i + 1 : i]);
-    if (code < 0x80) {
-      narrow += static_cast<char>(code);
-    } else {
-      narrow += "\\u" + cat(std::hex, 0x10000 + code).substr(1);
+Error syntax_error(const nlohmann::json::exception& error) {
+  const std::string_view message = error.what();
+  return failure("not valid JSON: ", printable(message.substr(message.find("] ") + 2, 300)));
+}
+
+/// Passes `parse` the text as plain UTF-8 JSON, once it is known to be within the limits.
+template <class Parse>
+auto with_plain_json(std::string_view text, bool non_finite_is_null, const Parse& parse) {
+  const auto narrow = json_from_utf16(text);
+  if (narrow) text = *narrow;
+  check_json_limits(text, most_values_in(text));
+  const auto finite = non_finite_is_null ? json_with_nulls(text) : std::nullopt;
+  return parse(finite ? *finite : text);
+}
+
+/// The library's own builder searches an ordered object for each new key, which is quadratic.
+class OrderedBuilder final : public JsonEvents {
+ public:
+  explicit OrderedBuilder(Json& root) : root_(root) {}
+
+  bool start_object(std::size_t /*elements*/) override { return open(Json::object()); }
+  bool start_array(std::size_t /*elements*/) override { return open(Json::array()); }
+  bool end_object() override { return end_array(); }
+
+  bool end_array() override {
+    open_.pop_back();
+    return true;
+  }
+
+  bool key(std::string& text) override {
+    if (!open_.back().keys.insert(text).second) {
+      throw failure("key ", in_quotes(text), " is given twice; keep one");
     }
+    append_member(*open_.back().container, text, nullptr);
+    return true;
   }
-  return narrow;
-}
 
-/// The length of Python's spelling of a non-finite number at the start of `text`, or 0.
-std::size_t non_finite_length(std::string_view text) {
-  for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-    if (text.starts_with(word)) return word.size();
-  }
-  return 0;
-}
+ private:
+  struct Open {
+    Json* container;
+    std::set<std::string> keys;
+  };
 
-/// Plain UTF-8 JSON, checked against the limits before the parser spends memory on it.
-std::string normalized(std::string_view text, bool non_finite_is_null) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    return normalized(from_utf16(text, text[0] == '\xfe'), non_finite_is_null);
+  Json& next_place() {
+    if (open_.empty()) return root_;
+    Json& container = *open_.back().container;
+    return container.is_array() ? container.emplace_back() : container.back();
   }
-  std::string plain;
-  std::size_t copied = 0;
-  int depth = 0;
-  int64_t values = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (in_string) {
-      if (c == '\\') ++i;
-      in_string = c != '"';
-    } else if (c == '"') {
-      in_string = true;
-    } else if (c == ',') {
-      ++values;
-    } else if (c == '[' || c == '{') {
-      ++values;
-      if (++depth > kDeepestJson) throw failure("JSON nested over ", kDeepestJson, " deep");
-    } else if (c == ']' || c == '}') {
-      --depth;
-    } else if (const std::size_t length =
-                   non_finite_is_null ? non_finite_length(text.substr(i)) : 0) {
-      plain.append(text.substr(copied, i - copied)).append("null");
-      copied = i + length;
-      i = copied - 1;
-    }
-  }
-  if (values > kMostJsonValues) throw failure("JSON with over ", kMostJsonValues, " values");
-  return plain.append(text.substr(copied));
-}
 
-template <class Value>
-Value parse_as(std::string_view text, typename Value::parser_callback_t callback) {
-  try {
-    return Value::parse(normalized(text, std::is_same_v<Value, SortedJson>), std::move(callback));
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view message = error.what();
-    throw failure("not valid JSON: ", printable(message.substr(message.find("] ") + 2, 300)));
+  bool scalar(const Json& value) override {
+    next_place() = value;
+    return true;
   }
+
+  bool open(Json empty) {
+    open_.push_back({&(next_place() = std::move(empty))});
+    return true;
+  }
+
+  Json& root_;
+  std::vector<Open> open_;
+};
+
+void send_events(std::string_view text, bool non_finite_is_null, JsonEvents& events) {
+  with_plain_json(text, non_finite_is_null,
+                  [&](std::string_view plain) { SortedJson::sax_parse(plain, &events); });
 }
 
 }  // namespace
 
-SortedJson parse_json(std::string_view text) { return parse_as<SortedJson>(text, nullptr); }
+bool JsonEvents::parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                             const nlohmann::json::exception& error) {
+  throw syntax_error(error);
+}
+
+void read_json(std::string_view text, JsonEvents& events) { send_events(text, true, events); }
+
+SortedJson parse_json(std::string_view text) {
+  try {
+    return with_plain_json(text, true,
+                           [](std::string_view plain) { return SortedJson::parse(plain); });
+  } catch (const nlohmann::json::exception& error) {
+    throw syntax_error(error);
+  }
+}
 
 Json parse_ordered_json(std::string_view text) {
-  std::vector<std::set<std::string>> open_objects;
-  return parse_as<Json>(text, [&](int /*depth*/, Json::parse_event_t event, Json& value) {
-    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
-    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
-    if (event == Json::parse_event_t::key &&
-        !open_objects.back().insert(value.get<std::string>()).second) {
-      throw failure("key ", in_quotes(value.get<std::string>()), " is given twice; keep one");
-    }
-    return true;
-  });
+  Json root;
+  OrderedBuilder builder(root);
+  send_events(text, false, builder);
+  return root;
 }
 
 std::string dump_json(const Json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+  return printable_json(json.dump(indent, ' ', false, Json::error_handler_t::replace));
 }
 
 Json to_json(const Dims& dims) { return std::vector<int64_t>(dims.begin(), dims.end()); }

@@ -6,29 +6,12 @@
 #include <iomanip>
 #include <numeric>
 
+#include "core/utf8.h"
+
 namespace tpload {
 namespace {
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-/// The length of the printable character at the start of `text`, or 0 if there is none.
-std::size_t printable_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) {
-    return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U;
-  };
-  const unsigned lead = byte(0);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  if (lead < 0xc2 || lead > 0xf4) return 0;
-  const std::size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  unsigned code = lead & (0xffU >> (length + 1));
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0U) != 0x80) return 0;
-    code = code << 6U | (byte(i) & 0x3fU);
-  }
-  const unsigned least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
-  const bool surrogate = code >= 0xd800 && code < 0xe000;
-  return code >= least && code <= 0x10ffff && !surrogate ? length : 0;
-}
 
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
@@ -67,7 +50,8 @@ std::optional<Number> parse_whole(std::string_view text) {
 std::string printable(std::string_view text) {
   std::string safe;
   while (!text.empty()) {
-    const std::size_t length = printable_length(text);
+    const auto next = first_character(text);
+    const std::size_t length = next && is_printable(next->code) ? next->length : 0;
     if (length > 0) {
       safe += text.substr(0, length);
     } else {

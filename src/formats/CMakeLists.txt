@@ -10,6 +10,7 @@ add_sources(tpload_core
   megatron_numbering.cpp
   open_catalog.cpp
   pickle.cpp
+  pickle_ops.cpp
   rank_files.cpp
   rank_sets.cpp
   safetensors.cpp
@@ -19,6 +20,7 @@ add_sources(tpload_core
   torch_save.cpp
   training_step.cpp
   weight_files.cpp
+  weight_index.cpp
   weight_sets.cpp
   zip.cpp
 )

@@ -8,6 +8,15 @@
 
 namespace tpload {
 
+/// The number in up to 8 bytes.
+inline std::uint64_t little_endian(std::string_view bytes) {
+  std::uint64_t number = 0;
+  for (std::size_t i = bytes.size(); i > 0; --i) {
+    number = number << 8U | static_cast<std::uint8_t>(bytes[i - 1]);
+  }
+  return number;
+}
+
 /// Takes little-endian fields off the front of untrusted bytes.
 class ByteCursor {
  public:

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/errors.h"
+#include "formats/limits.h"
 
 namespace tpload {
 namespace {
@@ -18,6 +18,23 @@ int most_divided_axis(const std::vector<Box>& boxes) {
     most_cuts = std::max(most_cuts, cuts.size());
   }
   return best;
+}
+
+void check_apart(std::vector<Box>& boxes) {
+  // A grid needs half its second-longest side; only contrived parts need more.
+  constexpr int64_t kComparisonsPerBox = 512;
+  int64_t comparisons_left = kComparisonsPerBox * std::ssize(boxes);
+  const int axis = most_divided_axis(boxes);
+  std::sort(boxes.begin(), boxes.end(),
+            [&](const Box& a, const Box& b) { return a.origin[axis] < b.origin[axis]; });
+  for (auto a = boxes.begin(); a != boxes.end(); ++a) {
+    for (auto b = a + 1; b != boxes.end() && b->origin[axis] < a->along(axis).end; ++b) {
+      if (intersect(*a, *b)) {
+        throw failure("its parts ", *a, " and ", *b, " overlap; the checkpoint is damaged");
+      }
+      if (--comparisons_left < 0) throw over_limit(2 * kComparisonsPerBox, "parts side by side");
+    }
+  }
 }
 
 }  // namespace
@@ -42,17 +59,7 @@ void check_tiling(const Dims& shape, std::vector<Box> boxes) {
                   shape.product(), "; a file is missing, or comes from another checkpoint");
   }
   std::erase_if(boxes, [](const Box& box) { return box.elements() == 0; });
-  if (boxes.size() < 2) return;
-  const int axis = most_divided_axis(boxes);
-  std::sort(boxes.begin(), boxes.end(),
-            [&](const Box& a, const Box& b) { return a.origin[axis] < b.origin[axis]; });
-  for (auto a = boxes.begin(); a != boxes.end(); ++a) {
-    for (auto b = a + 1; b != boxes.end() && b->origin[axis] < a->along(axis).end; ++b) {
-      if (intersect(*a, *b)) {
-        throw failure("its parts ", *a, " and ", *b, " overlap; the checkpoint is damaged");
-      }
-    }
-  }
+  if (boxes.size() > 1) check_apart(boxes);
 }
 
 }  // namespace tpload

@@ -28,12 +28,24 @@ View chunk_view(const File& file, const DcpMetadata::Tensor& tensor,
   return saved.tensors.front().view.moved_to(chunk.box.origin);
 }
 
-std::vector<View> chunk_views(const File& file, const std::vector<ChunkOfTensor>& chunks) {
-  reject_impostors(file);
+/// Where the last record ends. Throws if two of them overlap.
+int64_t end_of_records(std::vector<ChunkOfTensor> chunks) {
+  std::ranges::sort(chunks, {},
+                    [](const ChunkOfTensor& each) { return each.chunk->record.offset; });
   int64_t end = 0;
   for (const auto& [tensor, chunk] : chunks) {
-    end = std::max(end, checked_add(chunk->record.offset, chunk->record.length));
+    if (chunk->record.offset < end) {
+      throw failure(kDcpMetadata, " makes tensor ", in_quotes(tensor->name),
+                    " overlap the data before it; save the checkpoint again");
+    }
+    end = checked_add(chunk->record.offset, chunk->record.length);
   }
+  return end;
+}
+
+std::vector<View> chunk_views(const File& file, const std::vector<ChunkOfTensor>& chunks) {
+  reject_impostors(file);
+  const int64_t end = end_of_records(chunks);
   if (end > file.size()) {
     throw failure("is cut short: ", kDcpMetadata, " needs ", end, " bytes of it, and it has ",
                   file.size(), "; copy or download it again");

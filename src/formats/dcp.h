@@ -41,6 +41,7 @@ struct DcpMetadata {
   auto fields() { return std::tie(files, tensors, megatron_state, skipped); }
 };
 
+DcpMetadata parse_dcp_metadata(std::string_view bytes);
 DcpMetadata read_dcp_metadata(Storage& storage, const std::string& folder);
 
 /// Finds each chunk's data, and adds the tensors to the catalog.

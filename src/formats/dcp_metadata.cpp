@@ -1,9 +1,9 @@
 #include <map>
 #include <set>
 
-#include "core/byte_size.h"
 #include "core/wire.h"
 #include "formats/dcp.h"
+#include "formats/pickle_ops.h"
 #include "formats/readers.h"
 #include "formats/state_dict.h"
 #include "formats/weight_files.h"
@@ -12,10 +12,20 @@ namespace tpload {
 namespace {
 
 /// It grows with tensors times ranks, by some 130 bytes and 20 values for each chunk.
-constexpr int64_t kLongestDcpMetadata = kGiB;
+constexpr int64_t kLongestDcpMetadata = 192 * kMiB;
 constexpr int64_t kDcpBytesPerValue = 4;
 
 constexpr std::string_view kMegatronState = "common_state/shard_0_1";
+
+/// Fields are found by a search, and a pickle could put one huge object in many places.
+const PyValue& small_object(const PyValue& object) {
+  constexpr std::size_t kMostFields = 64;
+  const PyValue* fields = object.is_mapping() ? &object : object.state;
+  if (fields != nullptr && fields->items.size() > 2 * kMostFields) {
+    throw over_limit(kMostFields, "fields in an object");
+  }
+  return object;
+}
 
 /// A saved tensor, and the keys of the dicts that it was nested in.
 struct DcpEntry {
@@ -52,14 +62,19 @@ std::string keep_model(std::vector<DcpEntry>& entries) {
 
 class DcpMetadataReader {
  public:
-  explicit DcpMetadataReader(const PyValue& root) : root_(root) {}
+  explicit DcpMetadataReader(const Pickle& pickle)
+      : root_(pickle.root()), chunks_left_(std::ssize(pickle.values())) {}
 
   DcpMetadata read() {
     std::vector<DcpEntry> entries = tensor_entries();
     const std::string nesting = keep_model(entries);
-    for (const DcpEntry& entry : entries) kept_.insert(entry.name);
+    for (const DcpEntry& entry : entries) {
+      if (!kept_.insert(entry.name).second) {
+        throw damaged_pickle(cat("lists tensor ", in_quotes(entry.name), " twice"));
+      }
+    }
     root_.at("storage_data").each_member([&](const PyValue& index, const PyValue& place) {
-      const std::string_view name = index.at("fqn").string();
+      const std::string_view name = small_object(index).at("fqn").string();
       if (name == kMegatronState) result_.megatron_state = {record_of(place)};
       if (kept_.contains(name)) places_[{name, index.at("offset").dims()}] = &place;
     });
@@ -69,7 +84,7 @@ class DcpMetadataReader {
     }
     root_.at("state_dict_metadata").each_member([&](const PyValue& name, const PyValue&) {
       if (!kept_.contains(name.text) && result_.skipped.size() < kMostSkippedListed) {
-        result_.skipped.emplace_back(name.text.substr(0, kLongestTensorName));
+        result_.skipped.emplace_back(name.text.substr(0, kLongestName));
       }
     });
     return std::move(result_);
@@ -86,8 +101,8 @@ class DcpMetadataReader {
     std::vector<DcpEntry> entries;
     root_.at("state_dict_metadata").each_member([&](const PyValue& name, const PyValue& value) {
       if (!value.callee().ends_with(".TensorStorageMetadata")) return;
-      check_tensor_name(name.string());
-      DcpEntry& entry = entries.emplace_back(DcpEntry{name.string(), &value});
+      if (entries.size() == kMostTensors) throw over_limit(kMostTensors, "tensors");
+      DcpEntry& entry = entries.emplace_back(DcpEntry{name.string(), &small_object(value)});
       const auto path = key_paths.find(entry.name);
       if (path == key_paths.end()) return;
       const auto& keys = path->second->items;
@@ -99,7 +114,7 @@ class DcpMetadataReader {
   }
 
   DcpMetadata::Tensor tensor_of(const DcpEntry& entry, const std::string& nesting) {
-    const PyValue& properties = entry.description->at("properties");
+    const PyValue& properties = small_object(entry.description->at("properties"));
     const PyValue* type = properties.find("dtype");
     if (type == nullptr && properties.state != nullptr) type = &properties.state->item(0);
     const auto dtype = type == nullptr ? std::nullopt : dtype_from_name(type->text);
@@ -110,8 +125,11 @@ class DcpMetadataReader {
     checked_bytes(tensor.shape, *dtype);
 
     std::vector<Box> boxes;
-    for (const PyValue* chunk : entry.description->at("chunks").items) {
-      const Box box{chunk->at("offsets").dims(), chunk->at("sizes").dims()};
+    const auto& chunks = entry.description->at("chunks").items;
+    chunks_left_ -= std::ssize(chunks);
+    if (chunks_left_ < 0) throw damaged_pickle("gives many tensors the same chunks");
+    for (const PyValue* chunk : chunks) {
+      const Box box{small_object(*chunk).at("offsets").dims(), chunk->at("sizes").dims()};
       if (checked_bytes(box.shape, *dtype) == 0) continue;
       const auto place = places_.extract({entry.name, box.origin});
       if (!place || box.origin.size() != tensor.shape.size() || box.ndim() != tensor.shape.size()) {
@@ -125,7 +143,7 @@ class DcpMetadataReader {
   }
 
   DcpMetadata::Record record_of(const PyValue& place) {
-    const PyValue* encodings = place.find("transform_descriptors");
+    const PyValue* encodings = small_object(place).find("transform_descriptors");
     if (encodings != nullptr && !encodings->items.empty()) {
       throw failure("is encoded with ", in_quotes(encodings->items.front()->text),
                     ", so it cannot be read in parts; save it again without that extension");
@@ -141,28 +159,33 @@ class DcpMetadataReader {
   }
 
   const PyValue& root_;
+  int64_t chunks_left_;
   std::set<std::string_view> kept_;
   std::map<std::pair<std::string_view, Dims>, const PyValue*> places_;
   std::map<std::string_view, int> file_of_;
   DcpMetadata result_;
 };
 
-std::string parse_dcp_metadata(const File& file) {
+std::string parse_dcp_metadata_file(const File& file) {
   reject_impostors(file);
   if (file.size() > kLongestDcpMetadata) {
-    throw failure("is over tpload's limit of ", format_byte_size(kLongestDcpMetadata),
-                  "; save the model without the optimizer's state");
+    throw over_limit(kLongestDcpMetadata / kMiB, "MiB",
+                     "save the model without the optimizer's state");
   }
-  const std::string bytes = file.read({0, file.size()});
-  ByteCursor cursor(bytes, "pickle");
-  const Pickle pickle(cursor, std::max(Pickle::kMostValues, file.size() / kDcpBytesPerValue));
-  return to_wire(DcpMetadataReader(pickle.root()).read());
+  return to_wire(parse_dcp_metadata(file.read({0, file.size()})));
 }
 
 }  // namespace
 
+DcpMetadata parse_dcp_metadata(std::string_view bytes) {
+  ByteCursor cursor(bytes, "pickle");
+  const Pickle pickle(cursor, std::max(Pickle::kMostValues, std::ssize(bytes) / kDcpBytesPerValue));
+  return DcpMetadataReader(pickle).read();
+}
+
 DcpMetadata read_dcp_metadata(Storage& storage, const std::string& folder) {
-  return from_wire<DcpMetadata>(storage.parse(path_join(folder, kDcpMetadata), parse_dcp_metadata));
+  return from_wire<DcpMetadata>(
+      storage.parse(path_join(folder, kDcpMetadata), parse_dcp_metadata_file));
 }
 
 }  // namespace tpload

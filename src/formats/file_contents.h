@@ -5,15 +5,9 @@
 #include <vector>
 
 #include "core/view.h"
+#include "formats/limits.h"
 
 namespace tpload {
-
-/// The largest real checkpoints have about 100,000 tensors, over many files.
-inline constexpr std::size_t kMostTensorsInFile = 250'000;
-inline constexpr std::size_t kLongestTensorName = 1024;
-inline constexpr std::size_t kMostSkippedListed = 10'000;
-
-void check_tensor_name(std::string_view name);
 
 /// A tensor that lies whole in one file.
 struct FileTensor {
@@ -27,11 +21,15 @@ struct FileContents {
   std::string format;
   std::vector<FileTensor> tensors;
   std::vector<std::string> skipped;
+  std::string label;  ///< Of a file that tpload saved: see Manifest::RankFile.
 
-  /// Enforces the limits.
-  void add(std::string name, const View& view);
+  void add(std::string name, const View& view) {
+    check_tensors_in_file(tensors.size() + 1);
+    check_name_length(name);
+    tensors.push_back({std::move(name), view});
+  }
 
-  auto fields() { return std::tie(format, tensors, skipped); }
+  auto fields() { return std::tie(format, tensors, skipped, label); }
 };
 
 }  // namespace tpload

@@ -1,76 +1,101 @@
-#include <map>
+#include <set>
 #include <unordered_map>
 
 #include "core/errors.h"
-#include "core/json.h"
 #include "formats/readers.h"
 #include "formats/series.h"
 #include "formats/weight_files.h"
+#include "formats/weight_index.h"
 
 namespace tpload {
 namespace {
 
-using PathsByName = std::map<std::string, std::string, decltype(&natural_less)>;
-
 /// An index that was edited by hand may leave out a whole file of those that it numbers.
-void add_omitted_parts(Storage& storage, const std::string& folder, PathsByName& path_of) {
-  for (const Series& parts : find_series(storage.look(folder).files, kIndexedParts)) {
-    const auto listed = [&](const std::string& name) { return path_of.contains(name); };
-    if (std::ranges::none_of(parts.names, listed)) continue;
-    for (const std::string& name : parts.names) path_of.emplace(name, path_join(folder, name));
+std::vector<std::string> files_to_read(const Entry& folder, const WeightIndex& index) {
+  std::set<std::string, decltype(&natural_less)> names(index.files.begin(), index.files.end(),
+                                                       natural_less);
+  for (const Series& parts : find_series(folder.files, kIndexedParts)) {
+    const auto listed = [&](const std::string& name) { return names.contains(name); };
+    if (std::ranges::any_of(parts.names, listed)) {
+      names.insert(parts.names.begin(), parts.names.end());
+    }
   }
+  return {names.begin(), names.end()};
 }
+
+/// The index settles which copy of a tensor counts. One that it omits still loads, as in
+/// transformers.
+class IndexedTensors {
+ public:
+  IndexedTensors(const WeightIndex& index, const std::string& index_name, Catalog& catalog)
+      : index_(index), index_name_(printable(index_name)), catalog_(catalog) {
+    listed_.reserve(index.tensors.size());
+    for (const auto& [tensor, file] : index.tensors) listed_[tensor] = {&index.files[file]};
+    catalog.shards.emplace_back().reserve(listed_.size());
+  }
+
+  void add(StoredTensor tensor, const std::string& file) {
+    if (const auto listed = listed_.find(tensor.name); listed == listed_.end()) {
+      if (const auto [first, fresh] = omitted_.emplace(tensor.name, file); !fresh) {
+        throw failure("tensor ", in_quotes(tensor.name), " is in both ", shown(first->second),
+                      " and ", shown(file), "; name the right one in ", index_name_);
+      }
+    } else if (*listed->second.file == file) {
+      listed->second.found = true;
+      ++found_;
+    } else {
+      catalog_.skipped.push_back(cat(tensor.name, " in ", file));
+      return;
+    }
+    catalog_.shards.back().push_back(std::move(tensor));
+  }
+
+  void check_all_found() const {
+    if (found_ == listed_.size()) return;
+    for (const auto& entry : index_.tensors) {
+      if (const Listed& listed = listed_.at(entry.first); !listed.found) {
+        throw failure(shown(*listed.file), ": lacks tensor ", in_quotes(entry.first), ", which ",
+                      index_name_, " puts there; they come from different revisions, so ",
+                      "download both again");
+      }
+    }
+  }
+
+ private:
+  struct Listed {
+    const std::string* file = nullptr;
+    bool found = false;
+  };
+
+  std::string shown(const std::string& file) const {
+    return printable(path_join(catalog_.folder, file));
+  }
+
+  const WeightIndex& index_;
+  std::string index_name_;
+  Catalog& catalog_;
+  std::unordered_map<std::string_view, Listed> listed_;
+  std::unordered_map<std::string, std::string> omitted_;
+  std::size_t found_ = 0;
+};
 
 }  // namespace
 
 void read_indexed(Storage& storage, const std::string& index_name, Catalog& catalog) {
   const std::string index_path = path_join(catalog.folder, index_name);
   const std::string text = storage.read_text(index_path);
-  std::unordered_map<std::string, std::string> file_of;
-  PathsByName path_of(natural_less);
-  within(printable(index_path), [&] {
-    const SortedJson json = parse_json(text);
-    const JsonField root(json);
-    for (const auto& [tensor, field] : root.at("weight_map").members()) {
-      const std::string& file = file_of[tensor] = field.text();
-      if (!path_of.contains(file)) path_of[file] = path_inside(catalog.folder, file);
-    }
-  });
-  add_omitted_parts(storage, catalog.folder, path_of);
-
+  const WeightIndex index = within(printable(index_path), [&] { return parse_weight_index(text); });
+  const std::vector<std::string> files = files_to_read(storage.look(catalog.folder), index);
   std::vector<std::string> paths;
-  paths.reserve(path_of.size());
-  for (const auto& [file, path] : path_of) paths.push_back(path);
+  paths.reserve(files.size());
+  for (const std::string& file : files) paths.push_back(path_join(catalog.folder, file));
+
   auto contents = read_weight_files(storage, paths, catalog);
-  std::vector<StoredTensor>& tensors = catalog.shards.emplace_back();
-  std::unordered_map<std::string, const std::string*> found_in;
-  auto next = contents.begin();
-  for (const auto& [file, path] : path_of) {
-    for (StoredTensor& tensor : *next++) {
-      // The index settles which copy counts. A tensor that it omits still loads, as in
-      // transformers.
-      const auto listed = file_of.find(tensor.name);
-      if (listed != file_of.end() && listed->second != file) {
-        catalog.skipped.push_back(cat(tensor.name, " in ", file));
-        continue;
-      }
-      if (const auto [first, fresh] = found_in.emplace(tensor.name, &path); !fresh) {
-        throw failure("tensor ", in_quotes(tensor.name), " is in both ", printable(*first->second),
-                      " and ", printable(path), "; name the right one in ", printable(index_name));
-      }
-      tensors.push_back(std::move(tensor));
-    }
+  IndexedTensors tensors(index, index_name, catalog);
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    for (StoredTensor& tensor : contents[i]) tensors.add(std::move(tensor), files[i]);
   }
-  std::map<std::string, std::string> lost;
-  for (const auto& [tensor, file] : file_of) {
-    if (!found_in.contains(tensor)) lost.emplace(tensor, file);
-  }
-  if (!lost.empty()) {
-    const auto& [tensor, file] = *lost.begin();
-    throw failure(printable(path_of.at(file)), ": lacks tensor ", in_quotes(tensor), ", which ",
-                  printable(index_name), " puts there; they come from different revisions, so ",
-                  "download both again");
-  }
+  tensors.check_all_found();
 }
 
 }  // namespace tpload

@@ -22,10 +22,12 @@ struct MegatronFile {
 MegatronFile megatron_file_of(const PyValue& saved, const StorageFinder& find_storage) {
   MegatronFile result{read_megatron_run(saved)};
   std::set<std::string, std::less<>> model_keys;
+  std::size_t entries = 0;
   const auto add_chunk = [&](const std::string& key) {
     const PyValue* model = saved.find(key);
     if (model == nullptr) return false;
-    result.chunks.push_back(read_state_dict(*model, find_storage));
+    const FileContents& chunk = result.chunks.emplace_back(read_state_dict(*model, find_storage));
+    check_tensors_in_file(entries += chunk.tensors.size() + chunk.skipped.size());
     return model_keys.insert(key).second;
   };
   if (!add_chunk("model")) {
@@ -40,7 +42,7 @@ MegatronFile megatron_file_of(const PyValue& saved, const StorageFinder& find_st
   }
   saved.each_member([&](const PyValue& key, const PyValue&) {
     if (!model_keys.contains(key.text) && result.skipped.size() < kMostSkippedListed) {
-      result.skipped.emplace_back(key.text.substr(0, kLongestTensorName));
+      result.skipped.emplace_back(key.text.substr(0, kLongestName));
     }
   });
   return result;

@@ -16,8 +16,7 @@ Dims without_first(const Dims& dims) {
 /// One tensor for each index of the first axis, with the index in its name.
 void unstack(const StoredTensor& stack, const std::string& before, const std::string& after,
              std::vector<StoredTensor>& tensors) {
-  if (stack.shape.empty() ||
-      stack.shape[0] + std::ssize(tensors) > static_cast<int64_t>(kMostTensorsInFile)) {
+  if (stack.shape.empty()) {
     throw failure("tensor ", in_quotes(stack.name), " of shape ", stack.shape,
                   " is no stack of layers or experts; save the checkpoint again");
   }
@@ -36,9 +35,19 @@ void unstack(const StoredTensor& stack, const std::string& before, const std::st
   }
 }
 
+/// Real chunks hold one layer or expert each, but strides let a few bytes claim any number.
+int64_t pieces_added_by(const StoredTensor& stack) {
+  if (stack.shape.empty()) return 0;
+  int64_t added = stack.pieces.empty() ? stack.shape[0] : 0;
+  for (const Piece& piece : stack.pieces) added = checked_add(added, piece.view.box.shape[0] - 1);
+  return added;
+}
+
 /// Unstacks the tensors in whose names no number follows `module`, which becomes `renamed`.
 void unstack_under(std::string_view module, std::string_view renamed,
                    std::vector<StoredTensor>& tensors) {
+  constexpr int64_t kMostAdded = 100'000;
+  int64_t added = 0;
   std::vector<StoredTensor> result;
   for (StoredTensor& tensor : tensors) {
     const std::size_t at = tensor.name.find(module);
@@ -46,6 +55,8 @@ void unstack_under(std::string_view module, std::string_view renamed,
     if (rest.empty() || parse_integer(rest.substr(0, rest.find('.')))) {
       result.push_back(std::move(tensor));
     } else {
+      added += pieces_added_by(tensor);
+      if (added > kMostAdded) throw over_limit(kMostAdded, "layers or experts stacked in chunks");
       unstack(tensor, tensor.name.substr(0, at).append(renamed), '.' + rest, result);
     }
   }

@@ -3,100 +3,33 @@
 #include <array>
 #include <bit>
 
+#include "formats/limits.h"
+#include "formats/pickle_ops.h"
+
 namespace tpload {
-namespace {
-
-/// Twice what real pickles take.
-constexpr int64_t kStepsPerValue = 6;
-
-Error oversized_pickle(int64_t limit, std::string_view what) {
-  return failure("its pickle is over tpload's limit of ", limit, ' ', what,
-                 "; save the weights alone, or in several files");
-}
-
-Error damaged_pickle(std::string_view cause) {
-  return failure("its pickle ", cause, "; the file is damaged, or holds no state dict");
-}
-
-// The opcodes, under the names that Python's pickletools gives them.
-enum class Op : std::uint8_t {
-  mark = '(',
-  empty_tuple = ')',
-  stop = '.',
-  pop = '0',
-  pop_mark = '1',
-  dup = '2',
-  binbytes = 'B',
-  short_binbytes = 'C',
-  binfloat = 'G',
-  binint = 'J',
-  binint1 = 'K',
-  binint2 = 'M',
-  none = 'N',
-  binpersid = 'Q',
-  reduce = 'R',
-  binstring = 'T',
-  short_binstring = 'U',
-  binunicode = 'X',
-  empty_list = ']',
-  append = 'a',
-  build = 'b',
-  global = 'c',
-  dict = 'd',
-  appends = 'e',
-  binget = 'h',
-  long_binget = 'j',
-  list = 'l',
-  binput = 'q',
-  long_binput = 'r',
-  setitem = 's',
-  tuple = 't',
-  setitems = 'u',
-  empty_dict = '}',
-  proto = 0x80,
-  newobj = 0x81,
-  tuple1 = 0x85,
-  tuple2 = 0x86,
-  tuple3 = 0x87,
-  newtrue = 0x88,
-  newfalse = 0x89,
-  long1 = 0x8a,
-  long4 = 0x8b,
-  short_binunicode = 0x8c,
-  binunicode8 = 0x8d,
-  binbytes8 = 0x8e,
-  empty_set = 0x8f,
-  additems = 0x90,
-  frozenset = 0x91,
-  newobj_ex = 0x92,
-  stack_global = 0x93,
-  memoize = 0x94,
-  frame = 0x95,
-  bytearray8 = 0x96,
-};
-
-}  // namespace
 
 class Pickle::Machine {
  public:
-  Machine(Pickle& pickle, ByteCursor& cursor, int64_t most_values)
-      : pickle_(pickle), in_(cursor), most_values_(most_values) {}
+  Machine(Pickle& pickle, int64_t most_values) : pickle_(pickle), most_values_(most_values) {}
 
-  const PyValue* run() {
-    for (; steps_ < kStepsPerValue * most_values_; ++steps_) {
-      const auto op = in_.get<Op>();
+  const PyValue* run(ByteCursor& cursor) {
+    for (;;) {
+      const auto [op, argument] = next_pickle_step(cursor);
       if (op == Op::stop) return pop();
-      if (!push_scalar(op) && !build_container(op) && !build_object(op) && !keep_books(op)) {
-        throw damaged_pickle(cat("has the unknown opcode ", static_cast<int>(op)));
+      if (!push_scalar(op, argument) && !build_container(op) && !build_object(op, argument)) {
+        keep_books(op, argument);
       }
     }
-    throw oversized_pickle(kStepsPerValue * most_values_, "steps");
   }
 
  private:
   using Kind = PyValue::Kind;
+  using Op = PickleOp;
 
-  bool push_scalar(Op op) {
+  static constexpr std::size_t kMostGlobals = 100'000;
+  static constexpr std::size_t kLongestGlobal = 512;
+
+  bool push_scalar(Op op, std::string_view argument) {
     switch (op) {
       case Op::none:
         return push({});
@@ -104,30 +37,25 @@ class Pickle::Machine {
         return push_integer(1);
       case Op::newfalse:
         return push_integer(0);
-      case Op::binint:
-        return push_integer(in_.get<std::int32_t>());
       case Op::binint1:
-        return push_integer(in_.get<std::uint8_t>());
       case Op::binint2:
-        return push_integer(in_.get<std::uint16_t>());
+        return push_integer(static_cast<int64_t>(little_endian(argument)));
+      case Op::binint:
       case Op::long1:
-        return push_long(sized<std::uint8_t>());
       case Op::long4:
-        return push_long(sized<std::uint32_t>());
+        return push_signed(argument);
       case Op::binfloat:
-        return push({.kind = Kind::real, .text = in_.take(8)});
+        return push({.kind = Kind::real, .text = argument});
       case Op::short_binunicode:
       case Op::short_binbytes:
       case Op::short_binstring:
-        return push({.kind = Kind::text, .text = sized<std::uint8_t>()});
       case Op::binunicode:
       case Op::binbytes:
       case Op::binstring:
-        return push({.kind = Kind::text, .text = sized<std::uint32_t>()});
       case Op::binunicode8:
       case Op::binbytes8:
       case Op::bytearray8:
-        return push({.kind = Kind::text, .text = sized<std::uint64_t>()});
+        return push({.kind = Kind::text, .text = argument.substr(0, kLongestName + 1)});
       default:
         return false;
     }
@@ -167,11 +95,12 @@ class Pickle::Machine {
     }
   }
 
-  bool build_object(Op op) {
+  bool build_object(Op op, std::string_view argument) {
     switch (op) {
       case Op::global: {
-        const std::string_view module = in_.take_line();
-        return push_global(module, in_.take_line());
+        ByteCursor lines(argument, "pickle");
+        const std::string_view module = lines.take_line();
+        return push_global(module, lines.take_line());
       }
       case Op::stack_global: {
         const auto names = pop_last(2);
@@ -197,14 +126,8 @@ class Pickle::Machine {
     }
   }
 
-  bool keep_books(Op op) {
+  void keep_books(Op op, std::string_view argument) {
     switch (op) {
-      case Op::proto:
-        in_.take(1);
-        break;
-      case Op::frame:
-        in_.take(8);
-        break;
       case Op::mark:
         marks_.push_back(stack_.size());
         break;
@@ -218,33 +141,22 @@ class Pickle::Machine {
         stack_.push_back(&top());
         break;
       case Op::binput:
-        remember(in_.get<std::uint8_t>());
-        break;
       case Op::long_binput:
-        remember(in_.get<std::uint32_t>());
+        remember(little_endian(argument));
         break;
       case Op::memoize:
         remember(memo_.size());
         break;
       case Op::binget:
-        recall(in_.get<std::uint8_t>());
-        break;
       case Op::long_binget:
-        recall(in_.get<std::uint32_t>());
+        recall(little_endian(argument));
         break;
-      default:
-        return false;
+      default:  // The protocol's number and its frames change nothing here.
+        break;
     }
-    return true;
-  }
-
-  template <class Length>
-  std::string_view sized() {
-    return in_.take(in_.get<Length>());
   }
 
   bool push(PyValue value) {
-    if (std::ssize(pickle_.values_) == most_values_) throw oversized_pickle(most_values_, "values");
     stack_.push_back(&pickle_.values_.emplace_back(std::move(value)));
     return true;
   }
@@ -261,7 +173,7 @@ class Pickle::Machine {
     return true;
   }
 
-  bool push_long(std::string_view bytes) {
+  bool push_signed(std::string_view bytes) {
     if (bytes.size() > sizeof(int64_t)) return push({Kind::other});
     int64_t number = !bytes.empty() && static_cast<signed char>(bytes.back()) < 0 ? -1 : 0;
     std::memcpy(&number, bytes.data(), bytes.size());
@@ -269,10 +181,14 @@ class Pickle::Machine {
   }
 
   bool push_global(std::string_view module, std::string_view name) {
-    if (module.size() + name.size() > 512 || pickle_.global_names_.size() == 100'000) {
-      throw damaged_pickle("names too many or too long classes");
+    if (module.size() + name.size() > kLongestGlobal) {
+      throw oversized_pickle(kLongestGlobal, "bytes for a class's name");
     }
-    const std::string& dotted = pickle_.global_names_.emplace_back(cat(module, '.', name));
+    if (pickle_.global_names_.size() == kMostGlobals) {
+      throw oversized_pickle(kMostGlobals, "classes");
+    }
+    std::string& dotted = pickle_.global_names_.emplace_back(module);
+    dotted.append(".").append(name);
     return push({.kind = Kind::global, .text = dotted});
   }
 
@@ -281,7 +197,11 @@ class Pickle::Machine {
     return *stack_.back();
   }
 
-  const PyValue* pop() { return pop_last(1).front(); }
+  const PyValue* pop() {
+    const PyValue* value = &top();
+    stack_.pop_back();
+    return value;
+  }
 
   std::vector<const PyValue*> pop_last(std::size_t count) {
     if (count > stack_.size()) throw damaged_pickle("takes from an empty stack");
@@ -313,15 +233,16 @@ class Pickle::Machine {
   void fill_ordered_dict() {
     set_items({});
     if (top().arguments->items.empty()) return;
-    for (const PyValue* pair : top().argument(0).items) {
-      extend({&pair->item(0), &pair->item(1)});
-      steps_ += 2;
-    }
+    const std::vector<const PyValue*>& pairs = top().argument(0).items;
+    // One list could fill any number of dicts.
+    copied_pairs_ += std::ssize(pairs);
+    if (copied_pairs_ > most_values_) throw oversized_pickle(most_values_, "values");
+    for (const PyValue* pair : pairs) extend({&pair->item(0), &pair->item(1)});
   }
 
   void remember(std::size_t slot) {
-    if (static_cast<int64_t>(slot) > 2 * most_values_)
-      throw damaged_pickle("remembers too many values");
+    // Writers number the slots in order, one for a value at most.
+    if (slot > 2 * pickle_.values_.size() + 256) throw damaged_pickle("remembers too many values");
     if (slot >= memo_.size()) memo_.resize(slot + 1);
     memo_[slot] = &top();
   }
@@ -332,9 +253,8 @@ class Pickle::Machine {
   }
 
   Pickle& pickle_;
-  ByteCursor& in_;
   int64_t most_values_;
-  int64_t steps_ = 0;
+  int64_t copied_pairs_ = 0;
   std::vector<PyValue*> stack_;
   std::vector<std::size_t> marks_;
   std::vector<PyValue*> memo_;
@@ -342,7 +262,8 @@ class Pickle::Machine {
 };
 
 Pickle::Pickle(ByteCursor& cursor, int64_t most_values) {
-  root_ = Machine(*this, cursor, most_values).run();
+  check_pickle_limits(cursor, most_values);
+  root_ = Machine(*this, most_values).run(cursor);
 }
 
 std::string_view PyValue::callee() const {
@@ -394,6 +315,7 @@ int64_t PyValue::count() const {
 
 std::string_view PyValue::string() const {
   if (kind != Kind::text) throw damaged_pickle("has another value where a string belongs");
+  check_name_length(text);
   return text;
 }
 

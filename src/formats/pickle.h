@@ -16,7 +16,7 @@ struct PyValue {
   enum class Kind : std::uint8_t {
     none,
     integer,     ///< `number`; booleans too.
-    text,        ///< `text`; bytes too.
+    text,        ///< `text`, cut one byte past the longest name; bytes too.
     sequence,    ///< `items`: a tuple, a list or a set.
     dict,        ///< `items`: a key, its value, and so on.
     global,      ///< `text`: "module.name".

@@ -4,8 +4,10 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "core/byte_size.h"
 #include "core/errors.h"
-#include "core/json.h"
+#include "core/json_events.h"
+#include "core/json_text.h"
 
 namespace tpload {
 namespace {
@@ -13,11 +15,11 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "checkpoints are little-endian");
 
 constexpr int64_t kLengthBytes = 8;
-constexpr std::uint64_t kLongestHeader = 100'000'000;
+constexpr const char* kLabelKey = "tpload";
 
 /// Turns the header into tensors as it is parsed: a tree of 100,000 entries would cost more than
 /// reading their weights.
-class HeaderReader final : public nlohmann::json_sax<SortedJson> {
+class HeaderReader final : public JsonEvents {
  public:
   HeaderReader(FileContents& contents, int64_t data_start)
       : contents_(contents), data_start_(data_start) {}
@@ -37,7 +39,7 @@ class HeaderReader final : public nlohmann::json_sax<SortedJson> {
   }
 
   bool end_object() override {
-    if (--depth_ == 1 && !in_metadata()) within(context(), [&] { finish_entry(); });
+    if (--depth_ == 1 && !in_metadata()) within_tensor([&] { finish_entry(); });
     return true;
   }
 
@@ -52,16 +54,16 @@ class HeaderReader final : public nlohmann::json_sax<SortedJson> {
       field_ = Field::other;
       dtype_.clear();
       shape_ = offsets_ = std::nullopt;
-    } else if (depth_ == 2 && !in_metadata()) {
-      field_ = text == "dtype"          ? Field::dtype
-               : text == "shape"        ? Field::shape
-               : text == "data_offsets" ? Field::offsets
-                                        : Field::other;
+    } else if (depth_ == 2 && in_metadata()) {
+      at_label_ = text == kLabelKey;
+    } else if (depth_ == 2) {
+      field_ = field_named(text);
     }
     return true;
   }
 
   bool string(std::string& text) override {
+    if (depth_ == 2 && in_metadata() && at_label_) contents_.label = text.substr(0, kLongestName);
     if (depth_ != 2 || field_ != Field::dtype) return other_value();
     dtype_ = text;
     return true;
@@ -70,17 +72,9 @@ class HeaderReader final : public nlohmann::json_sax<SortedJson> {
   bool number_unsigned(std::uint64_t value) override {
     if (depth_ != 3 || field_ == Field::other || value >> 56U != 0) return other_value();
     Dims& dims = field_ == Field::shape ? *shape_ : *offsets_;
-    within(context(), [&] { dims.push_back(static_cast<int64_t>(value)); });
+    within_tensor([&] { dims.push_back(static_cast<int64_t>(value)); });
     return true;
   }
-
-  bool null() override { return other_value(); }
-  bool boolean(bool /*value*/) override { return other_value(); }
-  bool number_integer(int64_t /*value*/) override { return other_value(); }
-  bool number_float(double /*value*/, const std::string& /*text*/) override {
-    return other_value();
-  }
-  bool binary(binary_t& /*value*/) override { return other_value(); }
 
   bool parse_error(std::size_t position, const std::string& /*token*/,
                    const nlohmann::json::exception& /*error*/) override {
@@ -94,15 +88,25 @@ class HeaderReader final : public nlohmann::json_sax<SortedJson> {
     return failure(cause, "; the file is damaged, so copy or download it again");
   }
 
-  bool in_metadata() const { return name_ == "__metadata__"; }
-  std::function<std::string()> context() const {
-    return [this] { return "tensor " + in_quotes(name_); };
+  static Field field_named(std::string_view key) {
+    if (key == "dtype") return Field::dtype;
+    if (key == "shape") return Field::shape;
+    return key == "data_offsets" ? Field::offsets : Field::other;
+  }
+
+  bool in_metadata() const { return name_ == std::string_view("__metadata__"); }
+
+  template <class Work>
+  void within_tensor(const Work& work) const {
+    within([&] { return "tensor " + in_quotes(name_); }, work);
   }
 
   bool enter() {
-    if (++depth_ > 64) throw damaged("its header is nested too deeply");
+    ++depth_;
     return true;
   }
+
+  bool scalar(const Json& /*value*/) override { return other_value(); }
 
   /// Anything goes in the metadata, and in fields that the format does not define.
   bool other_value() const {
@@ -136,6 +140,7 @@ class HeaderReader final : public nlohmann::json_sax<SortedJson> {
   FileContents& contents_;
   int64_t data_start_;
   int depth_ = 0;
+  bool at_label_ = false;
   Field field_ = Field::other;
   std::string name_;
   std::string dtype_;
@@ -181,19 +186,22 @@ bool looks_like_safetensors(std::string_view start) {
 FileContents read_safetensors(const File& file) {
   std::uint64_t length = 0;
   std::memcpy(&length, file.read({0, kLengthBytes}).data(), sizeof length);
-  if (length > kLongestHeader) {
-    throw failure("claims a header of ", length, " bytes, over the limit of ", kLongestHeader,
+  if (length > kLongestJson) {
+    throw failure("claims a header of ", length, " bytes, over tpload's limit of ",
+                  format_byte_size(kLongestJson),
                   "; it is damaged or no safetensors file, so copy or download it again");
   }
   const int64_t data_start = kLengthBytes + static_cast<int64_t>(length);
   FileContents contents{"safetensors"};
+  const std::string header = file.read({kLengthBytes, data_start});
+  check_json_limits(header, kMostJsonValues);
   HeaderReader reader(contents, data_start);
-  SortedJson::sax_parse(file.read({kLengthBytes, data_start}), &reader);
+  SortedJson::sax_parse(std::string_view(header), &reader);
   check_data_layout(contents.tensors, data_start, file.size());
   return contents;
 }
 
-std::string lay_out_safetensors(std::vector<FileTensor>& tensors) {
+std::string lay_out_safetensors(std::vector<FileTensor>& tensors, std::string_view label) {
   // Wider dtypes go first, which aligns every tensor without gaps.
   std::vector<FileTensor*> order;
   order.reserve(tensors.size());
@@ -202,6 +210,7 @@ std::string lay_out_safetensors(std::vector<FileTensor>& tensors) {
     return width(a->view.dtype) > width(b->view.dtype);
   });
   Json header = {{"__metadata__", {{"format", "pt"}}}};
+  if (!label.empty()) header["__metadata__"][kLabelKey] = label;
   int64_t end = 0;
   for (FileTensor* tensor : order) {
     View& view = tensor->view;

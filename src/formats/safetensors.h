@@ -14,6 +14,6 @@ FileContents read_safetensors(const File& file);
 
 /// Lays out a file of these tensors: sets their views' offsets and strides, and returns the bytes
 /// that go before the data.
-std::string lay_out_safetensors(std::vector<FileTensor>& tensors);
+std::string lay_out_safetensors(std::vector<FileTensor>& tensors, std::string_view label = {});
 
 }  // namespace tpload

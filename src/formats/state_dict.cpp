@@ -1,7 +1,7 @@
 #include "formats/state_dict.h"
 
 #include <array>
-#include <set>
+#include <unordered_set>
 
 namespace tpload {
 namespace {
@@ -20,6 +20,9 @@ constexpr std::array<std::string_view, 14> kTrainingKeys{"optim",
                                                          "dataloader",
                                                          "rng_state",
                                                          "train_state"};
+
+constexpr std::size_t kMostEntries = 2 * kMostTensorsInFile;
+constexpr int64_t kMostNameBytes = 32 * kMiB;
 
 struct StorageClass {
   std::string_view name;
@@ -143,12 +146,11 @@ class StateDictReader {
   }
 
   static std::string key_text(const PyValue& key) {
-    return key.kind == PyValue::Kind::text ? std::string(key.text.substr(0, kLongestTensorName + 1))
-                                           : std::to_string(key.number);
+    return key.kind == PyValue::Kind::text ? std::string(key.text) : std::to_string(key.number);
   }
 
   void visit_members(const std::string& prefix, const PyValue& mapping, int depth) {
-    if (depth == kDeepestDict) throw failure("nests dicts over ", kDeepestDict, " deep");
+    if (depth == kDeepestDict) throw over_limit(kDeepestDict, "nested dicts");
     for (std::size_t i = 0; i + 1 < mapping.items.size(); i += 2) {
       visit(prefix + key_text(*mapping.items[i]), *mapping.items[i + 1], depth);
     }
@@ -156,9 +158,9 @@ class StateDictReader {
 
   void visit(const std::string& name, const PyValue& value, int depth) {
     // Shared dicts can make a small pickle stand for endless entries.
-    if (++entries_ > 2 * kMostTensorsInFile || (name_bytes_ += std::ssize(name)) > 32 * kMiB) {
-      throw failure("holds too many entries; tpload's limit is ", kMostTensorsInFile, " tensors");
-    }
+    if (++entries_ > kMostEntries) throw over_limit(kMostEntries, "entries in a state dict");
+    name_bytes_ += std::ssize(name);
+    if (name_bytes_ > kMostNameBytes) throw over_limit(kMostNameBytes / kMiB, "MiB of names");
     const bool is_weight = !is_training_state(name);
     if (const auto call = is_weight ? find_rebuild(value) : std::nullopt) {
       if (!names_.insert(name).second) throw failure("tensor ", in_quotes(name), " is there twice");
@@ -172,12 +174,14 @@ class StateDictReader {
   }
 
   void skip(const std::string& name) {
-    if (contents_.skipped.size() < kMostSkippedListed) contents_.skipped.push_back(name);
+    if (contents_.skipped.size() < kMostSkippedListed) {
+      contents_.skipped.push_back(name.substr(0, kLongestName));
+    }
   }
 
   const StorageFinder& find_storage_;
   FileContents contents_{"torch"};
-  std::set<std::string> names_;
+  std::unordered_set<std::string> names_;
   std::size_t entries_ = 0;
   int64_t name_bytes_ = 0;
 };
@@ -199,9 +203,10 @@ std::optional<StorageId> storage_id(const PyValue& value) {
   if (value.arguments->items.size() > 5 && value.argument(5).kind != PyValue::Kind::none) {
     return std::nullopt;
   }
-  const std::string_view type = value.argument(1).text;
+  std::string_view type = value.argument(1).text;
+  type.remove_prefix(type.rfind('.') + 1);
   for (const StorageClass& known : kStorageClasses) {
-    if (type.substr(type.rfind('.') + 1) != known.name) continue;
+    if (type != known.name) continue;
     return StorageId{value.argument(2).string(), known.dtype,
                      checked_multiply(value.argument(4).count(), known.width)};
   }

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "formats/pickle_ops.h"
 #include "formats/zip.h"
 
 namespace tpload {
@@ -15,6 +16,8 @@ constexpr std::string_view kPlainMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\x
 Error big_endian() {
   return failure("was saved on a big-endian machine; load it with torch and save it again");
 }
+
+Error overlong_pickle() { return oversized_pickle(Pickle::kLongest / kMiB, "MiB"); }
 
 Error missing_storage(std::string_view key) {
   return failure("its storage ", in_quotes(key), " is not in the file; copy or download it again");
@@ -30,9 +33,7 @@ void read_zip_form(const File& file, Range extent, const SavedVisitor& visit) {
     if (order->size() > 16 || file.read(*order) != "little") throw big_endian();
   }
   const Range where = zip.find(*pickle_name).value();
-  if (where.size() > Pickle::kLongest) {
-    throw failure("its pickle is over tpload's limit of 64 MiB; save the weights alone");
-  }
+  if (where.size() > Pickle::kLongest) throw overlong_pickle();
   const std::string bytes = file.read(where);
   ByteCursor cursor(bytes, "pickle");
   const Pickle pickle(cursor);
@@ -53,11 +54,12 @@ void read_zip_form(const File& file, Range extent, const SavedVisitor& visit) {
 void read_plain_form(const File& file, Range extent, std::string_view head,
                      const SavedVisitor& visit) {
   ByteCursor cursor(head, "pickle");
-  const Pickle magic(cursor);
-  const Pickle version(cursor);
-  const Pickle system(cursor);
+  constexpr int64_t kFewValues = 1000;
+  const Pickle magic(cursor, kFewValues);
+  const Pickle version(cursor, kFewValues);
+  const Pickle system(cursor, kFewValues);
   const Pickle object(cursor);
-  const Pickle keys(cursor);
+  const Pickle keys(cursor, kMostTensorsInFile);
   if (system.root().at("little_endian").count() == 0) throw big_endian();
 
   std::map<std::string_view, StorageId> storages;
@@ -71,7 +73,9 @@ void read_plain_form(const File& file, Range extent, std::string_view head,
     if (id == storages.end()) throw missing_storage(key->string());
     const int64_t begin = end + int64_t{sizeof(int64_t)};
     end = checked_add(begin, id->second.bytes);
-    located[id->first] = {begin, end};
+    if (!located.try_emplace(id->first, Range{begin, end}).second) {
+      throw damaged_pickle(cat("lists the storage ", in_quotes(id->first), " twice"));
+    }
   }
   if (end != extent.end) {
     throw failure(end > extent.end ? "is cut short" : "is too long", ": its storages need ", end,
@@ -105,7 +109,8 @@ void visit_torch_save(const File& file, Range extent, const SavedVisitor& visit)
     try {
       return read_plain_form(file, extent, head(reach), visit);
     } catch (const ByteCursor::Exhausted&) {
-      if (reach >= std::min(extent.size(), Pickle::kLongest)) throw;
+      if (reach >= extent.size()) throw;
+      if (reach >= Pickle::kLongest) throw overlong_pickle();
     }
   }
 }

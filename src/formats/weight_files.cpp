@@ -1,6 +1,7 @@
 #include "formats/weight_files.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "core/errors.h"
 #include "core/wire.h"
@@ -9,6 +10,17 @@
 
 namespace tpload {
 namespace {
+
+constexpr std::size_t kMostBadFilesListed = 1000;
+
+void check_distinct(const std::vector<std::string>& paths) {
+  std::unordered_set<std::string_view> seen;
+  for (const std::string& path : paths) {
+    if (!seen.insert(path).second) {
+      throw failure(printable(path), ": is listed twice; save the checkpoint again");
+    }
+  }
+}
 
 std::string start_of(const File& file) {
   return file.read({0, std::min<int64_t>(file.size(), 64)});
@@ -45,21 +57,6 @@ void reject_by_start(const File& file, std::string_view start) {
 
 void reject_impostors(const File& file) { reject_by_start(file, start_of(file)); }
 
-void check_tensor_name(std::string_view name) {
-  if (name.size() > kLongestTensorName) {
-    throw failure("a tensor's name is over ", kLongestTensorName, " bytes long");
-  }
-}
-
-void FileContents::add(std::string name, const View& view) {
-  if (tensors.size() == kMostTensorsInFile) {
-    throw failure("holds over ", kMostTensorsInFile,
-                  " tensors, which is tpload's limit for a file");
-  }
-  check_tensor_name(name);
-  tensors.push_back({std::move(name), view});
-}
-
 FileContents read_file_contents(const File& file) {
   const std::string start = start_of(file);
   reject_by_start(file, start);
@@ -73,6 +70,7 @@ FileContents read_file_contents(const File& file) {
 
 std::vector<std::string> parse_weight_files(Storage& storage, const std::vector<std::string>& paths,
                                             Catalog& catalog, const Storage::Parser& parser) {
+  check_distinct(paths);
   std::vector<Parsed> parsed = storage.parse_each(paths, parser);
   std::vector<std::string> errors;
   for (std::size_t i = 0; i < paths.size(); ++i) {
@@ -81,7 +79,7 @@ std::vector<std::string> parse_weight_files(Storage& storage, const std::vector<
   if (errors.size() == 1) throw failure(errors.front());
   if (!errors.empty()) {
     throw failure(errors.size(), " of ", paths.size(), " files cannot be loaded:\n  ",
-                  join(errors, "\n  "));
+                  join(errors, "\n  ", kMostBadFilesListed));
   }
 
   std::vector<std::string> results;
@@ -117,14 +115,20 @@ std::vector<std::vector<StoredTensor>> read_weight_files(Storage& storage,
   return tensors;
 }
 
-std::string path_inside(const std::string& folder, const std::string& name) {
-  const std::vector<std::string> parts = split_text(name, '/');
+std::string name_inside(const std::string& name) {
+  check_name_length(name);
+  std::vector<std::string> parts = split_text(name, '/');
   if (parts.front().empty() || std::ranges::count(parts, "..") > 0 ||
       name.find('\0') != std::string::npos) {
     throw failure("names the file ", in_quotes(name), ", which lies outside the checkpoint's ",
                   "folder; put the file in the folder, or a link to it");
   }
-  return path_join(folder, name);
+  std::erase_if(parts, [](const std::string& part) { return part.empty() || part == "."; });
+  return parts.empty() ? "." : join(parts, "/");
+}
+
+std::string path_inside(const std::string& folder, const std::string& name) {
+  return path_join(folder, name_inside(name));
 }
 
 }  // namespace tpload

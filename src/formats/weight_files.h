@@ -25,7 +25,11 @@ std::vector<std::vector<StoredTensor>> read_weight_files(Storage& storage,
                                                          const std::vector<std::string>& paths,
                                                          Catalog& catalog);
 
-/// `name` under `folder`, for a name that came from a file. Throws if it would lead elsewhere.
+/// The plainest spelling of a file's name that came from another file. Throws if it would lead out
+/// of the folder. Links are not followed: those of the Hugging Face cache all lead elsewhere.
+std::string name_inside(const std::string& name);
+
+/// The same, under `folder`.
 std::string path_inside(const std::string& folder, const std::string& name);
 
 }  // namespace tpload

@@ -1,6 +1,8 @@
 #include "formats/zip.h"
 
-#include "formats/byte_cursor.h"
+#include <algorithm>
+
+#include "formats/limits.h"
 
 namespace tpload {
 namespace {
@@ -81,30 +83,40 @@ Range ZipArchive::find_directory() const {
 
 ZipArchive::ZipArchive(const File& file, Range extent) : file_(file), extent_(extent) {
   const Range where = find_directory();
-  if (where.size() > kLongestDirectory) throw damaged_zip("directory is over 48 MiB long");
+  if (where.size() > kLongestDirectory) {
+    throw over_limit(kLongestDirectory / kMiB, "MiB for a zip directory");
+  }
   const std::string directory = read(where.begin, where.size());
   for (ByteCursor cursor(directory, "zip directory"); !cursor.rest().empty();) {
-    expect_signature(cursor, kDirectoryEntry);
-    cursor.take(4);  // Versions.
-    const bool encrypted = (cursor.get<uint16_t>() & 1U) != 0;
-    const bool compressed = cursor.get<uint16_t>() != 0;
-    cursor.take(8);  // Time and checksum.
-    int64_t packed_size = cursor.get<uint32_t>();
-    Member member{.size = cursor.get<uint32_t>()};
-    const auto name_length = cursor.get<uint16_t>();
-    const auto extra_length = cursor.get<uint16_t>();
-    const auto comment_length = cursor.get<uint16_t>();
-    cursor.take(8);  // Disk and attributes.
-    member.header_offset = cursor.get<uint32_t>();
-    const std::string_view name = cursor.take(name_length);
-    widen_from_extra(cursor.take(extra_length),
-                     {&member.size, &packed_size, &member.header_offset});
-    cursor.take(comment_length);
-    member.stored_plainly = !encrypted && !compressed && packed_size == member.size;
-    if (!members_.emplace(name, member).second) {
-      throw damaged_zip(cat("holds ", in_quotes(name), " twice"));
-    }
+    if (members_.size() == kMostTensorsInFile) throw over_limit(kMostTensorsInFile, "zip members");
+    add_member(cursor);
   }
+  starts_.push_back(where.begin);
+  std::ranges::sort(starts_);
+  if (std::ranges::adjacent_find(starts_) != starts_.end()) throw damaged_zip("members overlap");
+}
+
+void ZipArchive::add_member(ByteCursor& cursor) {
+  expect_signature(cursor, kDirectoryEntry);
+  cursor.take(4);  // Versions.
+  const bool encrypted = (cursor.get<uint16_t>() & 1U) != 0;
+  const bool compressed = cursor.get<uint16_t>() != 0;
+  cursor.take(8);  // Time and checksum.
+  int64_t packed_size = cursor.get<uint32_t>();
+  Member member{.size = cursor.get<uint32_t>()};
+  const auto name_length = cursor.get<uint16_t>();
+  const auto extra_length = cursor.get<uint16_t>();
+  const auto comment_length = cursor.get<uint16_t>();
+  cursor.take(8);  // Disk and attributes.
+  member.header_offset = cursor.get<uint32_t>();
+  const std::string_view name = cursor.take(name_length);
+  widen_from_extra(cursor.take(extra_length), {&member.size, &packed_size, &member.header_offset});
+  cursor.take(comment_length);
+  member.stored_plainly = !encrypted && !compressed && packed_size == member.size;
+  if (!members_.emplace(name, member).second) {
+    throw damaged_zip(cat("holds ", in_quotes(name), " twice"));
+  }
+  starts_.push_back(member.header_offset);
 }
 
 std::optional<std::string> ZipArchive::name_ending(std::string_view suffix) const {
@@ -132,6 +144,10 @@ std::optional<Range> ZipArchive::find(const std::string& name) const {
       member.header_offset + kLocalHeaderBytes + name_length + cursor.get<uint16_t>();
   if (begin + member.size > extent_.size()) {
     throw damaged_zip(cat("member ", in_quotes(name), " runs past its end"));
+  }
+  const auto next = std::ranges::upper_bound(starts_, member.header_offset);
+  if (next == starts_.end() || begin + member.size > *next) {
+    throw damaged_zip(cat("member ", in_quotes(name), " overlaps what follows it"));
   }
   return Range{extent_.begin + begin, extent_.begin + begin + member.size};
 }

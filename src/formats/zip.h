@@ -3,7 +3,9 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "formats/byte_cursor.h"
 #include "io/file.h"
 
 namespace tpload {
@@ -18,7 +20,8 @@ class ZipArchive {
   /// The first member's name that ends so.
   std::optional<std::string> name_ending(std::string_view suffix) const;
 
-  /// A member's bytes in the file, if there is one of that name. Throws if it is compressed.
+  /// A member's bytes in the file, if there is one of that name. Throws if it is compressed,
+  /// or overlaps another.
   std::optional<Range> find(const std::string& name) const;
 
  private:
@@ -31,10 +34,12 @@ class ZipArchive {
   /// Offsets count from the start of the zip.
   std::string read(int64_t offset, int64_t bytes) const;
   Range find_directory() const;
+  void add_member(ByteCursor& cursor);
 
   const File& file_;
   Range extent_;
   std::map<std::string, Member> members_;
+  std::vector<int64_t> starts_;  ///< Of the members and the directory, in order.
 };
 
 }  // namespace tpload
