@@ -4,7 +4,10 @@ add_sources(tpload_core
   checkpoint.cpp
   join.cpp
   layout.cpp
+  layout_sources.cpp
+  layout_tensor.cpp
   overlay.cpp
   quantization.cpp
   relayout.cpp
+  rule_finder.cpp
 )

@@ -3,242 +3,198 @@
 #include <unordered_map>
 
 #include "checkpoint/join.h"
-#include "checkpoint/layout.h"
 #include "checkpoint/quantization.h"
+#include "checkpoint/rule_finder.h"
 #include "core/errors.h"
 
 namespace tpload {
 namespace {
 
-/// Finds a layout's tensors by their stored names.
-class RuleFinder {
+/// Each stored name's slices, in the order in which the names first appear.
+class SliceGroups {
  public:
-  RuleFinder(const Model& model, const std::string& layout)
-      : layout_(build_layout(model, layout)), base_prefix_(model.architecture.base_prefix + '.') {
-    if (layout != "hf") leaves_ = model.architecture.layouts.at(layout).leaves;
-    for (int rule = 0; rule < std::ssize(layout_.tensors); ++rule) {
-      if (!described(rule).computed) rules_.emplace(name(rule), rule);
+  explicit SliceGroups(Catalog& catalog) {
+    const bool sharded = catalog.shards.size() > 1;
+    std::unordered_map<std::string_view, int> group_of;
+    for (int shard = 0; shard < std::ssize(catalog.shards); ++shard) {
+      for (StoredTensor& tensor : catalog.shards[shard]) {
+        const int group =
+            sharded ? group_of.try_emplace(tensor.name, size()).first->second : size();
+        if (group == size()) names_.push_back(&tensor.name);
+        if (sharded) slices_of_.resize(names_.size());
+        (sharded ? slices_of_[group] : lone_).push_back({shard, &tensor});
+      }
     }
   }
 
-  const Layout& layout() const { return layout_; }
-  const ModelTensor& described(int rule) const { return layout_.tensors[rule].described; }
-  const std::string& name(int rule) const { return described(rule).name; }
+  int size() const { return static_cast<int>(names_.size()); }
+  const std::vector<const std::string*>& names() const { return names_; }
 
-  /// Its first source among the model's tensors.
-  int model_rule(int rule) const { return layout_.tensors[rule].parts.front().source; }
-
-  /// If this is a companion of a quantised weight: that weight's rule, and the companion's leaf.
-  std::optional<std::pair<int, std::string>> find_weight_of(std::string stored) const {
-    for (const auto& [theirs, own] : leaves_) {
-      if (stored.ends_with('.' + own)) stored.replace(stored.rfind('.') + 1, own.size(), theirs);
-    }
-    const auto companion = split_companion_name(stored);
-    const int rule = companion ? find(companion->weight) : -1;
-    return rule < 0 ? std::nullopt : std::optional(std::pair(rule, companion->leaf));
-  }
-
-  /// -1 if there is none.
-  int find(const std::string& stored) const {
-    if (const int rule = exactly(stored); rule >= 0) return rule;
-    std::string name = without_wrappers(stored);
-    // Files from before 2019 name a layer norm's weight and bias as TensorFlow did.
-    if (name.ends_with("LayerNorm.gamma")) name.replace(name.rfind('.'), name.size(), ".weight");
-    if (name.ends_with("LayerNorm.beta")) name.replace(name.rfind('.'), name.size(), ".bias");
-    int rule = std::max(exactly(name), exactly(base_prefix_ + name));
-    for (const std::string& prefix : {base_prefix_, std::string("model.")}) {
-      if (rule < 0 && name.starts_with(prefix)) rule = exactly(name.substr(prefix.size()));
-    }
-    return rule;
+  std::span<const ShardSlice> operator[](int group) const {
+    return lone_.empty() ? std::span(slices_of_[group]) : std::span(lone_).subspan(group, 1);
   }
 
  private:
-  int exactly(const std::string& name) const {
-    const auto found = rules_.find(name);
-    return found == rules_.end() ? -1 : found->second;
-  }
-
-  Layout layout_;
-  std::string base_prefix_;
-  std::map<std::string, std::string> leaves_;
-  std::unordered_map<std::string, int> rules_;
+  std::vector<const std::string*> names_;
+  std::vector<std::vector<ShardSlice>> slices_of_;
+  std::vector<ShardSlice> lone_;  ///< In their place if there is one shard, to save allocations.
 };
-
-/// Each name's slices, in the order in which the names first appear.
-std::vector<std::vector<ShardSlice>> group_by_name(Catalog& catalog) {
-  std::vector<std::vector<ShardSlice>> groups;
-  std::unordered_map<std::string, std::size_t> group_of;
-  for (std::size_t shard = 0; shard < catalog.shards.size(); ++shard) {
-    for (StoredTensor& tensor : catalog.shards[shard]) {
-      std::size_t group = groups.size();
-      if (catalog.shards.size() > 1) group = group_of.emplace(tensor.name, group).first->second;
-      if (group == groups.size()) groups.emplace_back();
-      groups[group].push_back({static_cast<int>(shard), &tensor});
-    }
-  }
-  return groups;
-}
-
-bool is_ignored(const Model& model, const std::string& name) {
-  return std::ranges::any_of(model.architecture.ignored,
-                             [&](const std::string& part) { return has_components(name, part); });
-}
-
-/// The layout that explains the most names. A format that knows its layout leaves only that one's
-/// variants, whose names start with its own, to choose from.
-RuleFinder detect_layout(const Model& model, const Catalog& catalog) {
-  const std::vector<StoredTensor>& stored = catalog.shards.front();
-  const auto score = [&](const RuleFinder& finder) {
-    return std::ranges::count_if(stored, [&](const StoredTensor& tensor) {
-      return finder.find(tensor.name) >= 0 || finder.find_weight_of(tensor.name) ||
-             is_ignored(model, tensor.name);
-    });
-  };
-  RuleFinder best = within(printable(catalog.folder), [&] {
-    return RuleFinder(model, catalog.layout.empty() ? "hf" : catalog.layout);
-  });
-  int64_t best_score = score(best);
-  for (const auto& [layout, spec] : model.architecture.layouts) {
-    if (best_score == std::ssize(stored)) break;
-    if (!layout.starts_with(catalog.layout)) continue;
-    RuleFinder finder(model, layout);
-    if (const int64_t matched = score(finder); matched > best_score) {
-      best = std::move(finder);
-      best_score = matched;
-    }
-  }
-  return best;
-}
-
-std::vector<StoredCompanion> find_companions(const RuleFinder& finder,
-                                             const std::vector<std::vector<ShardSlice>>& groups) {
-  std::vector<StoredCompanion> companions;
-  for (const std::vector<ShardSlice>& slices : groups) {
-    const StoredTensor& stored = *slices.front().tensor;
-    const auto found =
-        finder.find(stored.name) < 0 ? finder.find_weight_of(stored.name) : std::nullopt;
-    if (!found) continue;
-    const LayoutTensor& weight = finder.layout().tensors[found->first];
-    Dims shape;
-    for (int axis = weight.stacked ? 1 : 0; axis < stored.shape.size(); ++axis)
-      shape.push_back(stored.shape[axis]);
-    for (const LayoutTensor::Part& part : weight.parts)
-      companions.push_back({part.source, found->second, shape});
-  }
-  return companions;
-}
 
 class Binder {
  public:
   Binder(Catalog& catalog, Checkpoint& checkpoint)
-      : catalog_(catalog), checkpoint_(checkpoint), groups_(group_by_name(catalog)) {
-    if (!checkpoint.model) return;
-    Model& model = *checkpoint.model;
-    model_ = &model;
-    finder_ = detect_layout(model, catalog);
-    checkpoint.layout = finder_->layout().name;
-    if (const auto companions = find_companions(*finder_, groups_); !companions.empty()) {
-      add_companions(model, checkpoint.config, companions);
-      finder_ = RuleFinder(model, checkpoint.layout);
-    }
-    ruled_.resize(finder_->layout().tensors.size());
-  }
+      : catalog_(catalog), checkpoint_(checkpoint), groups_(catalog), rules_(groups_.size(), -1) {}
 
   void bind() {
     checkpoint_.skipped = std::move(catalog_.skipped);
-    for (const std::vector<ShardSlice>& slices : groups_) add(slices);
-    for (int rule = 0; rule < std::ssize(ruled_); ++rule) tie(rule);
-    checkpoint_.tensors.reserve(ruled_.size() + unruled_.size());
-    for (int rule = 0; rule < std::ssize(ruled_); ++rule) {
-      const ModelTensor& described = finder_->described(rule);
-      if (ruled_[rule]) {
-        checkpoint_.tensors.push_back(std::move(*ruled_[rule]));
-      } else if (described.expected && !described.computed && described.tied_to < 0) {
-        checkpoint_.missing.push_back(finder_->name(rule));
-      }
+    checkpoint_.tensors.reserve(groups_.size());
+    if (checkpoint_.model) {
+      match_rules(*checkpoint_.model);
+      assign_groups();
+      add_ruled();
     }
-    std::ranges::move(unruled_, std::back_inserter(checkpoint_.tensors));
+    for (int group = 0; group < groups_.size(); ++group) {
+      if (rules_[group] < 0) add_unruled(groups_[group]);
+    }
     mark_quantized_parts(checkpoint_.tensors);
   }
 
  private:
-  void add(const std::vector<ShardSlice>& slices) {
-    const std::string& name = slices.front().tensor->name;
-    const int rule = finder_ ? finder_->find(name) : -1;
-    if (rule < 0) return add_unruled(slices);
-    if (ruled_[rule]) {
-      throw failure("tensors ", in_quotes(ruled_[rule]->name), " and ", in_quotes(name),
-                    " are both ", in_quotes(finder_->name(rule)),
-                    "; remove one from the checkpoint");
-    }
-    ruled_[rule] = join_shards(slices, finder_->described(rule), catalog_);
-    ruled_[rule]->rule = finder_->model_rule(rule);
+  void match_rules(Model& model) {
+    DetectedLayout detected = within(printable(catalog_.folder), [&] {
+      return detect_layout(model, groups_.names(), catalog_.layout);
+    });
+    finder_ = std::move(detected.finder);
+    rules_ = std::move(detected.rules);
+    checkpoint_.layout = finder_->layout();
+    const std::vector<StoredCompanion> companions = find_companions();
+    if (companions.empty()) return;
+    add_companions(model, checkpoint_.config, companions);
+    finder_ = RuleFinder(model, checkpoint_.layout);
+    for (int group = 0; group < groups_.size(); ++group)
+      rules_[group] = finder_->find(*groups_.names()[group]);
   }
 
-  void add_unruled(const std::vector<ShardSlice>& slices) {
+  std::vector<StoredCompanion> find_companions() const {
+    std::vector<StoredCompanion> companions;
+    for (int group = 0; group < groups_.size(); ++group) {
+      if (rules_[group] >= 0) continue;
+      const StoredTensor& stored = *groups_[group].front().tensor;
+      const auto found = finder_->find_weight_of(stored.name);
+      if (!found) continue;
+      Dims shape;
+      for (int axis = finder_->is_stacked(found->first) ? 1 : 0; axis < stored.shape.size(); ++axis)
+        shape.push_back(stored.shape[axis]);
+      for (const int weight : finder_->model_rules(found->first))
+        companions.push_back({weight, found->second, shape});
+    }
+    return companions;
+  }
+
+  void assign_groups() {
+    group_of_.assign(finder_->size(), -1);
+    for (int group = 0; group < groups_.size(); ++group) {
+      const int rule = rules_[group];
+      if (rule < 0) continue;
+      if (group_of_[rule] >= 0) {
+        throw failure("tensors ", in_quotes(*groups_.names()[group_of_[rule]]), " and ",
+                      in_quotes(*groups_.names()[group]), " are both ", in_quotes(name(rule)),
+                      "; remove one from the checkpoint");
+      }
+      group_of_[rule] = group;
+    }
+  }
+
+  /// A tie holds where its tensor is stored once, under whichever of its names.
+  void add_ruled() {
+    std::vector<LogicalTensor>& tensors = checkpoint_.tensors;
+    for (int rule = 0; rule < finder_->size(); ++rule) {
+      const int first = finder_->described(rule).tied_to;
+      if (first < 0 || group_of_[rule] < 0) continue;
+      stored_members_.emplace(rule, joined(rule));
+      first_members_.emplace(first, rule);
+    }
+    std::vector<int> position(finder_->size(), -1);
+    for (int rule = 0; rule < finder_->size(); ++rule) {
+      const int first = finder_->described(rule).tied_to;
+      if (first >= 0) {
+        if (position[first] >= 0) add_member(rule, first, tensors[position[first]]);
+      } else if (group_of_[rule] >= 0 || first_members_.contains(rule)) {
+        position[rule] = static_cast<int>(tensors.size());
+        tensors.push_back(group_of_[rule] >= 0 ? joined(rule) : from_member(rule));
+      } else if (finder_->described(rule).is_required()) {
+        checkpoint_.missing.push_back(name(rule));
+      }
+    }
+  }
+
+  LogicalTensor joined(int rule) {
+    LogicalTensor tensor =
+        join_shards(groups_[group_of_[rule]], finder_->described(rule), catalog_);
+    tensor.rule = finder_->model_rule(rule);
+    return tensor;
+  }
+
+  /// The first tensor of a tie that is stored under another of its names.
+  LogicalTensor from_member(int rule) const {
+    const int member = first_members_.at(rule);
+    LogicalTensor tensor = stored_members_.at(member);
+    tensor.name = sibling_name(tensor.name, member, rule);
+    tensor.rule = finder_->model_rule(rule);
+    return tensor;
+  }
+
+  void add_member(int rule, int first, LogicalTensor& owner) {
+    const auto same = [](const Piece& a, const Piece& b) {
+      return a.file == b.file && a.view == b.view;
+    };
+    const auto stored = stored_members_.find(rule);
+    if (stored == stored_members_.end()) {
+      owner.ties.push_back({sibling_name(owner.name, first, rule), finder_->model_rule(rule)});
+    } else if (std::ranges::equal(stored->second.pieces, owner.pieces, same)) {
+      owner.ties.push_back({stored->second.name, stored->second.rule});
+    } else {
+      checkpoint_.tensors.push_back(std::move(stored->second));
+    }
+  }
+
+  /// The name of an unstored tensor, under the same wrappers as a stored one.
+  std::string sibling_name(const std::string& stored, int stored_rule, int rule) const {
+    const std::string& plain = name(stored_rule);
+    const std::size_t wrappers = stored.ends_with(plain) ? stored.size() - plain.size() : 0;
+    return stored.substr(0, wrappers) + name(rule);
+  }
+
+  void add_unruled(std::span<const ShardSlice> slices) {
     StoredTensor& stored = *slices.front().tensor;
-    if (model_ != nullptr && is_ignored(*model_, stored.name)) {
+    if (checkpoint_.model && is_ignored(*checkpoint_.model, stored.name)) {
       checkpoint_.skipped.push_back(stored.name);
       return;
     }
     if (slices.size() > 1) {
       throw refusal("tensor ", in_quotes(stored.name), " is in ", slices.size(),
                     " shards, and no rule says how to join them: ",
-                    model_ == nullptr ? no_architecture_advice(checkpoint_)
-                                      : "add it to a --model file (see docs/adding-a-model.md)");
+                    checkpoint_.model ? "add it to a --model file (see docs/adding-a-model.md)"
+                                      : no_architecture_advice(checkpoint_));
     }
-    unruled_.push_back(
+    checkpoint_.tensors.push_back(
         {std::move(stored.name), stored.dtype, stored.shape, std::move(stored.pieces)});
   }
 
-  /// A tie holds where its tensor is stored once, under whichever of its names.
-  void tie(int rule) {
-    const int first = finder_->described(rule).tied_to;
-    if (first < 0) return;
-    std::optional<LogicalTensor>& member = ruled_[rule];
-    std::optional<LogicalTensor>& owner = ruled_[first];
-    if (member && !owner) {
-      owner = member;
-      owner->name = sibling_name(*member, first);
-      owner->rule = finder_->model_rule(first);
-    }
-    const auto same = [](const Piece& a, const Piece& b) {
-      return a.file == b.file && a.view == b.view;
-    };
-    if (!owner || (member && !std::ranges::equal(member->pieces, owner->pieces, same))) return;
-    owner->ties.push_back(
-        {member ? member->name : sibling_name(*owner, rule), finder_->model_rule(rule)});
-    member.reset();
-  }
-
-  /// The name of an unstored tensor, under the same wrappers as a stored one.
-  std::string sibling_name(const LogicalTensor& stored, int rule) const {
-    const std::string& plain = finder_->name(finder_->layout().owner[stored.rule]);
-    const std::size_t wrappers =
-        stored.name.ends_with(plain) ? stored.name.size() - plain.size() : 0;
-    return stored.name.substr(0, wrappers) + finder_->name(rule);
-  }
+  const std::string& name(int rule) const { return finder_->described(rule).name; }
 
   Catalog& catalog_;
   Checkpoint& checkpoint_;
-  std::vector<std::vector<ShardSlice>> groups_;
-  const Model* model_ = nullptr;
+  SliceGroups groups_;
   std::optional<RuleFinder> finder_;
-  std::vector<std::optional<LogicalTensor>> ruled_;
-  std::vector<LogicalTensor> unruled_;
+  std::vector<int> rules_;     ///< By group; -1 where there is none.
+  std::vector<int> group_of_;  ///< By rule; -1 where nothing is stored.
+
+  std::map<int, LogicalTensor> stored_members_;  ///< Tensors tied to an earlier one, by rule.
+  std::map<int, int> first_members_;             ///< The first of those for each tie.
 };
 
 }  // namespace
-
-std::string without_wrappers(std::string_view name) {
-  std::string plain;
-  for (const std::string& component : split_text(name, '.')) {
-    const bool wraps_model = plain.empty() && (component == "module" || component == "llma");
-    const bool wraps_layer = component == "_orig_mod" || component.ends_with("_wrapped_module");
-    if (!wraps_model && !wraps_layer) plain = dotted(plain, component);
-  }
-  return plain;
-}
 
 void bind_tensors(Catalog catalog, Checkpoint& checkpoint) { Binder(catalog, checkpoint).bind(); }
 

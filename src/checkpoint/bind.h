@@ -4,9 +4,6 @@
 
 namespace tpload {
 
-/// A stored name without the components that training wrappers add, such as "module.".
-std::string without_wrappers(std::string_view name);
-
 /// Matches the stored tensors with the checkpoint's model, if it has one, and fills in its layout,
 /// tensors, ties, and the lists of what is skipped and missing.
 void bind_tensors(Catalog catalog, Checkpoint& checkpoint);

@@ -1,6 +1,5 @@
 #include "checkpoint/canonical.h"
 
-#include "checkpoint/bind.h"
 #include "checkpoint/layout.h"
 #include "checkpoint/quantization.h"
 
@@ -17,8 +16,7 @@ CanonicalMap::CanonicalMap(const Checkpoint& checkpoint) {
   };
   for (const LogicalTensor& tensor : checkpoint.tensors) {
     std::vector<Piece>& positions = positions_.emplace_back();
-    const LayoutTensor* made =
-        tensor.rule < 0 ? nullptr : &layout.tensors[layout.owner[tensor.rule]];
+    const LayoutTensor* made = tensor.rule < 0 ? nullptr : &layout.holder_of(tensor.rule);
     // What has no Hugging Face form stands for itself.
     if (made == nullptr || !made->obstacle.empty()) {
       positions.push_back(add(

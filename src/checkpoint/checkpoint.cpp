@@ -3,19 +3,29 @@
 #include "checkpoint/bind.h"
 #include "checkpoint/overlay.h"
 #include "checkpoint/relayout.h"
+#include "checkpoint/rule_finder.h"
 #include "core/errors.h"
 #include "formats/open_catalog.h"
 
 namespace tpload {
 namespace {
 
-std::optional<int64_t> stored_rows(const Catalog& catalog, const std::string& name) {
+/// Shards hold slices of a tensor's rows, unless the architecture says that each has all of them.
+std::optional<int64_t> stored_rows(const Catalog& catalog, const Architecture& architecture,
+                                   const std::string& name) {
+  const std::string& base = architecture.base_prefix;
+  const std::string ending = name.substr(name.starts_with(base + '.') ? base.size() + 1 : 0);
+  const auto is_it = [&](const StoredTensor& tensor) {
+    return tensor.name.ends_with(ending) &&
+           (tensor.name == name ||
+            std::ranges::count(other_spellings(tensor.name, base), name) > 0);
+  };
   std::optional<int64_t> rows;
   for (const auto& shard : catalog.shards) {
-    for (const StoredTensor& tensor : shard) {
-      if (!tensor.name.ends_with(name) || tensor.shape.empty()) continue;
-      if (without_wrappers(tensor.name) == name) rows = rows.value_or(0) + tensor.shape[0];
-    }
+    const auto tensor = std::ranges::find_if(shard, is_it);
+    if (tensor == shard.end()) continue;
+    rows = checked_add(rows.value_or(0), tensor->shape.empty() ? 1 : tensor->shape[0]);
+    if (architecture.has_whole_rows(name)) break;
   }
   return rows;
 }
@@ -59,7 +69,7 @@ Checkpoint understand(Catalog catalog, ModelConfig config, std::optional<Model> 
   Checkpoint checkpoint{catalog.format,     catalog.folder,    catalog.files,   catalog.saved_tp,
                         catalog.other_sets, std::move(config), std::move(model)};
   find_model_dtype(catalog, checkpoint);
-  checkpoint.recorded_digests = catalog.digests;
+  checkpoint.recorded_digests = std::move(catalog.digests);
   bind_tensors(std::move(catalog), checkpoint);
   return checkpoint;
 }
@@ -93,7 +103,8 @@ int64_t Checkpoint::bytes() const {
   return total;
 }
 
-Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options) {
+Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options,
+                           const LayoutChoice& choose_layout) {
   Catalog catalog = open_catalog(storage, path);
   if (catalog.is_diff) {
     throw refusal(printable(path),
@@ -102,19 +113,21 @@ Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Opti
   }
   const ModelConfig config = read_config(storage, catalog);
   std::optional<Model> model;
-  if (auto architecture = choose_architecture(storage, config, options.model)) {
-    model = build_model(std::move(*architecture), config,
-                        [&](const std::string& name) { return stored_rows(catalog, name); });
+  if (const auto architecture = choose_architecture(storage, config, options.model)) {
+    model = build_model(*architecture, config, [&](const std::string& name) {
+      return stored_rows(catalog, *architecture, name);
+    });
   }
-  const std::optional<Model> overlays_model = options.overlays.empty() ? std::nullopt : model;
   Checkpoint checkpoint = understand(std::move(catalog), config, std::move(model));
-  relayout(checkpoint, options.layout);
+  const std::string layout =
+      choose_layout ? choose_layout(checkpoint).value_or(options.layout) : options.layout;
+  relayout(checkpoint, layout);
   for (const std::string& overlay_path : options.overlays) {
     within("--overlay " + printable(overlay_path), [&] {
       Catalog top_catalog = open_catalog(storage, overlay_path);
       const bool is_diff = top_catalog.is_diff;
-      Checkpoint top = understand(std::move(top_catalog), config, overlays_model);
-      if (top.model && (top.layout != checkpoint.layout || options.layout != "native"))
+      Checkpoint top = understand(std::move(top_catalog), config, checkpoint.model);
+      if (top.model && (top.layout != checkpoint.layout || layout != "native"))
         relayout(top, checkpoint.layout);
       apply_overlay(checkpoint, std::move(top), is_diff);
     });

@@ -73,8 +73,12 @@ struct Checkpoint {
 std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
                                                 const std::string& model_file);
 
+/// Sees a checkpoint as it is stored, and may name a layout to take the place of the options'.
+using LayoutChoice = std::function<std::optional<std::string>(const Checkpoint& stored)>;
+
 /// Reads headers only. Of the options, it takes the architecture, the overlays and the layout.
-Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options);
+Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options,
+                           const LayoutChoice& choose_layout = {});
 
 /// Empty if none is missing.
 std::string missing_tensors_warning(const Checkpoint& checkpoint);

@@ -7,12 +7,12 @@ namespace {
 
 class Joiner {
  public:
-  Joiner(const std::vector<ShardSlice>& slices, const ModelTensor& rule, const Catalog& catalog)
+  Joiner(std::span<const ShardSlice> slices, const ModelTensor& rule, const Catalog& catalog)
       : slices_(slices),
         rule_(rule),
         catalog_(catalog),
         shards_(static_cast<int>(catalog.shards.size())),
-        result_(described_tensor(rule, slice(0).name, slice(0).dtype)) {}
+        result_(described_tensor(rule, "", slice(0).dtype)) {}
 
   LogicalTensor joined() {
     for (const ShardSlice& other : slices_) {
@@ -27,43 +27,46 @@ class Joiner {
       join_end_to_end(0, nullptr);
     } else if (!rule_.split || (slices_.size() == 1 && slice(0).shape == rule_.shape)) {
       join_replicas();
-    } else if (std::ssize(slices_) != shards_) {
-      throw lacking_shard();
-    } else if (const Split& first = rule_.split->sections.front();
-               rule_.split->sections.size() > 1 ||
-               (first.kind == Split::Kind::kv_heads && shards_ > first.count)) {
-      join_by_rule();
     } else {
-      // Llama 1 and 2 cut their embeddings by columns, and no file says so.
-      const bool vocabulary = first.kind == Split::Kind::vocabulary;
-      const int rows = rule_.split->axis;
-      const bool by_columns = vocabulary && rule_.shape.size() == 2 &&
-                              slice(0).shape[1 - rows] != rule_.shape[1 - rows];
-      join_end_to_end(by_columns ? 1 - rows : rows, vocabulary && !by_columns ? &first : nullptr);
+      join_slices(*rule_.split);
     }
+    result_.name = std::move(slice(0).name);
     return std::move(result_);
   }
 
  private:
-  const StoredTensor& slice(int index) const { return *slices_[index].tensor; }
+  StoredTensor& slice(int index) const { return *slices_[index].tensor; }
+
+  void join_slices(const SplitRule& split) {
+    if (std::ssize(slices_) != shards_) throw lacking_shard();
+    const Split& first = split.sections.front();
+    if (split.sections.size() > 1 || (first.kind == Split::Kind::kv_heads && shards_ > first.count))
+      return join_by_rule();
+    if (first.kind != Split::Kind::vocabulary) return join_end_to_end(split.axis, nullptr);
+    // Llama 1 and 2 cut their embeddings by columns, and no file says so.
+    const int other = 1 - split.axis;
+    const bool by_columns = rule_.shape.size() == 2 && slice(0).shape[other] != rule_.shape[other];
+    join_end_to_end(by_columns ? other : split.axis, by_columns ? nullptr : &first);
+  }
 
   void join_replicas() {
     for (int i = 0; i < std::ssize(slices_); ++i) {
       if (slice(i).shape != rule_.shape) throw mismatch();
-      std::ranges::copy(slice(i).pieces,
-                        std::back_inserter(i == 0 ? result_.pieces : result_.spare_copies));
+      if (i > 0) std::ranges::copy(slice(i).pieces, std::back_inserter(result_.spare_copies));
     }
+    result_.pieces = std::move(slice(0).pieces);
   }
 
   /// Slices may have any sizes, since writers deal spare rows in different ways.
   void join_end_to_end(int axis, const Split* vocabulary) {
     int64_t end = 0;
+    result_.pieces.reserve(shards_);
     for (int i = 0; i < shards_; ++i) {
       const int64_t extent = slice(i).shape[axis];
       if (slice(i).shape != rule_.shape.with(axis, extent)) throw mismatch();
       take(i, axis, {0, std::clamp<int64_t>(rule_.shape[axis] - end, 0, extent)}, end,
            result_.pieces);
-      end += extent;
+      end = checked_add(end, extent);
     }
     const bool padded =
         vocabulary != nullptr && (end == vocabulary->part(shards_, shards_ - 1).end ||
@@ -131,7 +134,7 @@ class Joiner {
                    " lacks its own; the files come from different checkpoints");
   }
 
-  const std::vector<ShardSlice>& slices_;
+  std::span<const ShardSlice> slices_;
   const ModelTensor& rule_;
   const Catalog& catalog_;
   int shards_;
@@ -140,7 +143,7 @@ class Joiner {
 
 }  // namespace
 
-LogicalTensor join_shards(const std::vector<ShardSlice>& slices, const ModelTensor& rule,
+LogicalTensor join_shards(std::span<const ShardSlice> slices, const ModelTensor& rule,
                           const Catalog& catalog) {
   return Joiner(slices, rule, catalog).joined();
 }

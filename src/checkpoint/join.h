@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "checkpoint/checkpoint.h"
 
 namespace tpload {
@@ -12,7 +14,8 @@ struct ShardSlice {
 
 /// Puts a tensor together from its slices, by the rule that split it: repeated KV heads and
 /// replicas count once, and padding is dropped. Throws unless the result has the rule's shape.
-LogicalTensor join_shards(const std::vector<ShardSlice>& slices, const ModelTensor& rule,
+/// It may move the slices' names and pieces away.
+LogicalTensor join_shards(std::span<const ShardSlice> slices, const ModelTensor& rule,
                           const Catalog& catalog);
 
 }  // namespace tpload

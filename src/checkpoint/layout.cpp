@@ -1,200 +1,150 @@
 #include "checkpoint/layout.h"
 
 #include <span>
-#include <unordered_map>
 #include <utility>
 
-#include "checkpoint/quantization.h"
+#include "checkpoint/layout_sources.h"
 #include "core/errors.h"
 
 namespace tpload {
 namespace {
-
-Dims last_two_swapped(Dims dims) {
-  std::swap(dims[dims.size() - 1], dims[dims.size() - 2]);
-  return dims;
-}
-
-Dims with_first(int64_t first, const Dims& rest) {
-  Dims dims{first};
-  for (const int64_t value : rest) dims.push_back(value);
-  return dims;
-}
-
-Dims without_first(const Dims& dims) {
-  Dims rest;
-  for (int axis = 1; axis < dims.size(); ++axis) rest.push_back(dims[axis]);
-  return rest;
-}
-
-/// A source's shape, origin or strides on the axes of the layout's tensor.
-Dims oriented(const LayoutTensor& tensor, const Dims& dims, int64_t on_new_axis) {
-  const Dims turned = tensor.transposed ? last_two_swapped(dims) : dims;
-  return tensor.stacked ? with_first(on_new_axis, turned) : turned;
-}
-
-Dims unoriented(const LayoutTensor& tensor, const Dims& dims) {
-  const Dims own = tensor.stacked ? without_first(dims) : dims;
-  return tensor.transposed ? last_two_swapped(own) : own;
-}
-
-void require_whole_heads(const Piece& piece, const Box& part, int64_t head_rows,
-                         int64_t first_head) {
-  if (head_rows == 0 ||
-      ((part.origin[0] - first_head) % head_rows == 0 && part.shape[0] % head_rows == 0))
-    return;
-  throw refusal("its stored part ", piece.view.box,
-                " ends inside a head, whose rows the layout reorders; ",
-                "first reshard it in its own layout");
-}
-
-/// `piece` over `box` alone, and with its rows in pairs or in halves as seen from the other order.
-Piece cut_and_shuffled(const Piece& piece, const Box& box, int64_t rotary_rows,
-                       RowShuffle::Stored order) {
-  require_whole_heads(piece, box, piece.shuffle.head_rows, piece.view.box.origin[0]);
-  require_whole_heads(piece, box, rotary_rows, 0);
-  Piece cut{piece.file, piece.view.narrowed(box), piece.shuffle};
-  // The two shuffles undo each other.
-  if (rotary_rows > 0) cut.shuffle = piece.shuffle ? RowShuffle() : RowShuffle{order, rotary_rows};
-  return cut;
-}
-
-void require_rows_first(const LayoutTensor& tensor, const Piece& piece) {
-  if (piece.shuffle && (tensor.transposed || tensor.stacked)) {
-    throw refusal("its rows are reordered and also moved to another axis; go through --layout hf");
-  }
-}
-
-/// One source of a layout's tensor.
-struct Member {
-  int source = 0;
-  std::size_t position = 0;  ///< In its entry's sources.
-  int64_t layer = 0;         ///< On the new axis of a stack.
-};
-
-struct Gathered {
-  std::string name;
-  const LayoutSpec::Entry* entry = nullptr;
-  bool stacked = false;
-  std::vector<Member> members;
-};
-
-/// The name that a layout gives a tensor, and its place among the sources.
-Gathered find_entry(const LayoutSpec& spec, const std::string& name, int source) {
-  // A companion goes wherever its weight does.
-  const std::optional<CompanionName> companion = split_companion_name(name);
-  const std::string& key = companion ? companion->weight : name;
-  Gathered found{key, nullptr, false, {{source}}};
-  std::size_t longest = 0;
-  for (const LayoutSpec::Entry& entry : spec.entries) {
-    for (std::size_t position = 0; position < entry.sources.size(); ++position) {
-      const NamePattern& pattern = entry.sources[position];
-      auto match = pattern.components().size() >= longest ? pattern.match_start(key) : std::nullopt;
-      if (!match) continue;
-      longest = pattern.components().size();
-      found = {dotted(entry.name.fill(match->numbers), match->rest),
-               &entry,
-               false,
-               {{source, position}}};
-      for (const std::string& component : entry.name.components())
-        match->numbers.erase(std::string(placeholder_in(component)));
-      found.stacked = !match->numbers.empty();
-      if (found.stacked)
-        found.members[0].layer = parse_integer(match->numbers.begin()->second).value();
-    }
-  }
-  if (companion) found.name = companion->beside(found.name);
-  const std::size_t leaf = found.name.rfind('.') + 1;
-  if (const auto own = spec.leaves.find(found.name.substr(leaf)); own != spec.leaves.end()) {
-    found.name.replace(leaf, std::string::npos, own->second);
-  }
-  return found;
-}
 
 class LayoutBuilder {
  public:
   LayoutBuilder(const Model& model, const LayoutSpec& spec, bool ordered_groups)
       : model_(model), spec_(spec), ordered_groups_(ordered_groups) {}
 
-  LayoutTensor build(Gathered gathered) {
-    std::ranges::sort(gathered.members, {}, [](const Member& member) {
-      return std::pair(member.layer, member.position);
-    });
-    const ModelTensor& first = model_.tensors[gathered.members.front().source];
+  LayoutTensor build(LayoutSources sources) {
+    const int first_source = sources.members.front().source;
+    const ModelTensor& first = model_.tensors[first_source];
     LayoutTensor tensor{first};
-    tensor.described.name = std::move(gathered.name);
-    tensor.stacked = gathered.stacked;
-    if (gathered.entry == nullptr) {
+    tensor.described.name = std::move(sources.name);
+    if (sources.entry == nullptr) {
       tensor.parts.push_back(
-          {gathered.members[0].source, Box::whole(first.shape), Dims::zeros(first.shape.size())});
+          {first_source, Box::whole(first.shape), Dims::zeros(first.shape.size())});
       if (first.split && spec_.vocabulary_multiple > 1)
         tensor.described.split = shared({first.split.get()}, nullptr, *first.split);
       return tensor;
     }
-    const bool companion = split_companion_name(first.name).has_value();
-    tensor.transposed = gathered.entry->transposed && first.shape.size() >= 2;
-    if (gathered.entry->transposed && companion)
-      tensor.obstacle = "a quantised weight cannot be transposed";
-    join_members(gathered, tensor, companion);
-    if (gathered.entry->rotary && first.split) plan_rotary(*first.split, tensor);
+    tensor.stacked = sources.stacked;
+    tensor.transposed = sources.entry->transposed && first.shape.size() >= 2;
+    tensor.obstacle = obstacle(sources);
+    tensor.one_for_all = tensor.obstacle.empty() && shares_group_indexes(sources);
+    if (tensor.obstacle.empty() && !tensor.one_for_all && !first.shape.empty()) {
+      join_members(sources, tensor);
+    } else {
+      list_members(sources, tensor);
+    }
+    ModelTensor& described = tensor.described;
+    if (tensor.stacked)
+      described.stacks_experts = std::exchange(described.expert, std::nullopt).has_value();
+    if (sources.entry->rotary) plan_rotary(first, tensor);
     return tensor;
   }
 
  private:
+  using Member = LayoutSources::Member;
+
   /// A stretch of a source along the joining axis.
   struct Stretch {
     int source;
     Range range;
   };
 
-  void join_members(const Gathered& gathered, LayoutTensor& tensor, bool companion) {
-    const ModelTensor& first = model_.tensors[gathered.members.front().source];
-    const std::size_t per_layer = gathered.entry->sources.size();
-    const int64_t layers = gathered.members.back().layer + 1;
-    if (std::ssize(gathered.members) != layers * static_cast<int64_t>(per_layer)) {
-      tensor.obstacle = "only some of its parts exist";
-    } else if (per_layer > 1 && companion && !first.split) {
-      tensor.one_for_all = first.name.ends_with(".g_idx") && ordered_groups_ && !tensor.stacked;
-      if (!tensor.one_for_all)
-        tensor.obstacle = "its parts' own scales or group indexes cannot be merged";
-    }
-    const int axis = first.split ? first.split->axis : 0;
-    const bool joins = tensor.obstacle.empty() && !tensor.one_for_all && !first.shape.empty();
-    Dims shape = first.shape;
-    SplitRule rule{axis};
-    std::vector<const SplitRule*> key;
-    for (std::size_t i = 0; i < gathered.members.size(); i += joins ? per_layer : 1) {
-      const Dims origin = oriented(tensor, Dims::zeros(shape.size()), gathered.members[i].layer);
-      if (!joins) {
-        tensor.parts.push_back({gathered.members[i].source, Box::whole(first.shape), origin});
-        continue;
+  const ModelTensor& first_of(const LayoutSources& sources) const {
+    return model_.tensors[sources.members.front().source];
+  }
+
+  static int64_t layers_of(const LayoutSources& sources) {
+    return sources.members.back().layer + 1;
+  }
+
+  bool shares_group_indexes(const LayoutSources& sources) const {
+    const ModelTensor& first = first_of(sources);
+    return first.companion && first.name.ends_with(".g_idx") && !first.split && ordered_groups_ &&
+           !sources.stacked && sources.members.size() > 1;
+  }
+
+  /// What the sources alone show to be impossible; empty if nothing.
+  std::string obstacle(const LayoutSources& sources) const {
+    const ModelTensor& first = first_of(sources);
+    const std::vector<Member>& members = sources.members;
+    const std::size_t per_layer = sources.entry->sources.size();
+    if (members.size() != layers_of(sources) * per_layer) return "only some of its parts exist";
+    for (std::size_t i = per_layer; i < members.size(); ++i) {
+      if (model_.tensors[members[i].source].shape !=
+          model_.tensors[members[i % per_layer].source].shape) {
+        return "the tensors to stack differ in shape";
       }
-      const std::span<const Member> members(&gathered.members[i], per_layer);
-      key.clear();
-      for (const Member& member : members) key.push_back(model_.tensors[member.source].split.get());
-      shape[axis] = 0;
+    }
+    if (sources.entry->transposed && first.stacks_experts && first.shape.size() == 2)
+      return "its axis of experts cannot be transposed";
+    if (!first.companion) return "";
+    if (sources.entry->transposed) return "a quantised weight cannot be transposed";
+    if (per_layer == 1 || first.split || shares_group_indexes(sources)) return "";
+    for (const Member& member : members) {
+      const auto& companion = model_.tensors[member.source].companion;
+      if (!companion || companion->output_axis < 0)
+        return "its parts' own scales or group indexes cannot be merged";
+      if (!companion->fills_blocks && member.position + 1 < per_layer)
+        return "its parts would meet inside a quantisation block";
+    }
+    return "";
+  }
+
+  /// For scalars, and for sources that are not joined: each one is a whole layer.
+  void list_members(const LayoutSources& sources, LayoutTensor& tensor) const {
+    const Dims& shape = first_of(sources).shape;
+    for (const Member& member : sources.members) {
+      tensor.parts.push_back({member.source, Box::whole(shape),
+                              tensor.oriented(Dims::zeros(shape.size()), member.layer)});
+    }
+    tensor.described.shape = tensor.oriented(shape, layers_of(sources));
+    if (const auto& split = first_of(sources).split)
+      tensor.described.split = std::make_shared<SplitRule>(reoriented(*split, tensor));
+  }
+
+  void join_members(const LayoutSources& sources, LayoutTensor& tensor) {
+    const ModelTensor& first = first_of(sources);
+    const std::size_t per_layer = sources.entry->sources.size();
+    const int unsplit_axis = first.companion ? std::max(first.companion->output_axis, 0) : 0;
+    SplitRule rule{first.split ? first.split->axis : unsplit_axis};
+    const Dims origin = Dims::zeros(first.shape.size());
+    int64_t end = 0;
+    tensor.parts.reserve(sources.members.size());
+    for (std::size_t i = 0; i < sources.members.size(); i += per_layer) {
+      const std::span<const Member> layer(&sources.members[i], per_layer);
+      end = 0;
       for (const auto& [source, range] :
-           stretches(members, gathered.entry->interleaved, axis, rule, tensor)) {
-        const Dims at = Dims::zeros(shape.size()).with(axis, shape[axis]);
-        tensor.parts.push_back({source, Box::whole(model_.tensors[source].shape).with(axis, range),
-                                oriented(tensor, at, gathered.members[i].layer)});
-        shape[axis] += range.size();
+           stretches(layer, sources.entry->interleaved, rule, tensor)) {
+        tensor.parts.push_back({source,
+                                Box::whole(model_.tensors[source].shape).with(rule.axis, range),
+                                tensor.oriented(origin.with(rule.axis, end), layer.front().layer)});
+        end += range.size();
       }
     }
-    ModelTensor& described = tensor.described;
-    described.shape = oriented(tensor, shape, layers);
-    if (tensor.stacked)
-      described.stacks_experts = std::exchange(described.expert, std::nullopt).has_value();
-    if (!joins || !first.split) return;
-    const Dims marks = oriented(tensor, Dims::zeros(shape.size()).with(axis, 1), 0);
+    tensor.described.shape = tensor.oriented(first.shape.with(rule.axis, end), layers_of(sources));
+    if (!first.split) return;
+    std::vector<const SplitRule*> key(per_layer);
+    for (std::size_t i = 0; i < per_layer; ++i)
+      key[i] = model_.tensors[sources.members[i].source].split.get();
+    tensor.described.split =
+        shared(std::move(key), sources.entry, reoriented(std::move(rule), tensor));
+  }
+
+  /// A rule on a source's axes, moved to those of `tensor`, whose shape is set.
+  static SplitRule reoriented(SplitRule rule, const LayoutTensor& tensor) {
+    const int source_axes = tensor.described.shape.size() - (tensor.stacked ? 1 : 0);
+    const Dims marks = tensor.oriented(Dims::zeros(source_axes).with(rule.axis, 1), 0);
     rule.axis = static_cast<int>(std::ranges::find(marks, 1) - marks.begin());
-    described.split = shared(std::move(key), gathered.entry, std::move(rule));
+    return rule;
   }
 
   /// The members' stretches in the layout's order. It also sets the sections of the result.
-  std::vector<Stretch> stretches(std::span<const Member> members, bool interleaved, int axis,
-                                 SplitRule& rule, LayoutTensor& tensor) const {
+  std::vector<Stretch> stretches(std::span<const Member> members, bool interleaved, SplitRule& rule,
+                                 LayoutTensor& tensor) const {
     const ModelTensor& first = model_.tensors[members.front().source];
+    const int axis = rule.axis;
     std::vector<Stretch> all;
     rule.sections.clear();
     for (const Member& member : members) {
@@ -219,15 +169,19 @@ class LayoutBuilder {
         }
       }
     }
-    return interleaved && first.split && tensor.obstacle.empty() ? interleave(all, rule, tensor)
-                                                                 : all;
+    if (interleaved && !first.split) tensor.obstacle = "its parts have no groups to interleave";
+    return interleaved && tensor.obstacle.empty() ? interleave(all, rule, tensor) : all;
   }
 
   static std::vector<Stretch> interleave(const std::vector<Stretch>& whole, SplitRule& rule,
                                          const LayoutTensor& tensor) {
-    Split groups = rule.sections.front();
-    groups = {"KV groups",  Split::Kind::rows, groups.dealt_count(), 0, 0, 1,
-              groups.block, groups.bundle,     groups.packing};
+    const Split& first = rule.sections.front();
+    Split groups{.name = "KV groups",
+                 .count = first.dealt_count(),
+                 .unit = 0,
+                 .block = first.block,
+                 .bundle = first.bundle,
+                 .packing = first.packing};
     for (const Split& section : rule.sections) {
       if (section.dealt_count() != groups.count) {
         throw refusal(
@@ -247,7 +201,13 @@ class LayoutBuilder {
     return all;
   }
 
-  static void plan_rotary(const SplitRule& rule, LayoutTensor& tensor) {
+  static void plan_rotary(const ModelTensor& source, LayoutTensor& tensor) {
+    if (!source.split) {
+      // A companion without rows, such as a per-tensor scale, has nothing to reorder.
+      if (!source.companion) tensor.obstacle = "it has no heads to put in the rotary order";
+      return;
+    }
+    const SplitRule& rule = *source.split;
     const Split& heads = rule.sections.front();
     if (rule.axis != 0 || tensor.stacked || heads.packing.elements > 1) {
       tensor.obstacle = "the rotary order would change inside packed words";
@@ -291,56 +251,16 @@ const LayoutSpec& find_layout(const Model& model, const std::string& name) {
 
 }  // namespace
 
-std::optional<Piece> LayoutTensor::from_source(const Part& part, const Piece& piece) const {
-  const auto common = intersect(piece.view.box, part.box);
-  if (!common) return std::nullopt;
-  Piece moved = cut_and_shuffled(piece, *common, rotary_rows, RowShuffle::Stored::in_halves);
-  require_rows_first(*this, moved);
-  View& view = moved.view;
-  view.box = {
-      translated(oriented(*this, common->origin, 0), oriented(*this, part.box.origin, 0), part.at),
-      oriented(*this, common->shape, 1)};
-  view.strides = oriented(*this, view.strides, 0);
-  return moved;
-}
-
-std::optional<Piece> LayoutTensor::to_source(const Part& part, const Piece& piece) const {
-  const auto common = intersect(piece.view.box, {part.at, oriented(*this, part.box.shape, 1)});
-  if (!common) return std::nullopt;
-  Piece moved = cut_and_shuffled(piece, *common, rotary_rows, RowShuffle::Stored::in_pairs);
-  require_rows_first(*this, moved);
-  View& view = moved.view;
-  view.box = {
-      translated(unoriented(*this, common->origin), unoriented(*this, part.at), part.box.origin),
-      unoriented(*this, common->shape)};
-  view.strides = unoriented(*this, view.strides);
-  return moved;
-}
-
 Layout build_layout(const Model& model, const std::string& name, bool ordered_groups) {
   const LayoutSpec& spec = find_layout(model, name);
-  Layout layout{name};
-  std::vector<Gathered> all;
-  std::unordered_map<std::string, int> index_of;
-  for (int source = 0; source < std::ssize(model.tensors); ++source) {
-    Gathered found = find_entry(spec, model.tensors[source].name, source);
-    int index = static_cast<int>(all.size());
-    if (!spec.entries.empty()) index = index_of.emplace(found.name, index).first->second;
-    layout.owner.push_back(index);
-    if (index == std::ssize(all)) {
-      all.push_back(std::move(found));
-    } else if (all[index].entry == found.entry && found.entry != nullptr) {
-      all[index].members.push_back(found.members.front());
-    } else {
-      throw refusal("the layout ", in_quotes(name), " has two tensors named ",
-                    in_quotes(found.name), "; correct the architecture file");
-    }
-  }
-  LayoutBuilder builder(model, spec, ordered_groups);
+  std::vector<LayoutSources> all = gather_sources(model, spec);
+  Layout layout{name, {}, std::vector<int>(model.tensors.size())};
   layout.tensors.reserve(all.size());
-  for (Gathered& gathered : all) {
-    int& tied_to =
-        layout.tensors.emplace_back(builder.build(std::move(gathered))).described.tied_to;
+  LayoutBuilder builder(model, spec, ordered_groups);
+  for (LayoutSources& sources : all) {
+    for (const LayoutSources::Member& member : sources.members)
+      layout.owner[member.source] = static_cast<int>(layout.tensors.size());
+    int& tied_to = layout.tensors.emplace_back(builder.build(std::move(sources))).described.tied_to;
     if (tied_to >= 0) tied_to = layout.owner[tied_to];
   }
   return layout;

@@ -3,16 +3,11 @@
 #include <unordered_map>
 #include <utility>
 
-#include "checkpoint/bind.h"
+#include "checkpoint/layout.h"
 #include "core/errors.h"
 
 namespace tpload {
 namespace {
-
-/// The same for a tensor in both checkpoints, whatever its wrappers.
-std::string overlay_key(const Checkpoint& checkpoint, const std::string& name, int rule) {
-  return rule < 0 ? without_wrappers(name) : checkpoint.model->tensors[rule].name;
-}
 
 std::vector<Piece> summed(const std::vector<Piece>& base, const std::vector<Piece>& diff) {
   std::vector<Piece> sums;
@@ -29,15 +24,23 @@ std::vector<Piece> summed(const std::vector<Piece>& base, const std::vector<Piec
   return sums;
 }
 
-void combine(LogicalTensor& base, LogicalTensor top, bool is_diff) {
+Error mixed_quantization() {
+  return refusal("it is not quantised as in the checkpoint below, whose scales would no longer ",
+                 "fit; use checkpoints that are quantised alike");
+}
+
+void combine(LogicalTensor& base, const LogicalTensor& top, bool is_diff) {
   if (base.shape != top.shape) {
     throw failure("it has shape ", top.shape, ", and ", base.shape,
                   " in the checkpoint below; they are different models");
   }
   if (!is_diff) {
+    const bool alike =
+        base.dtype == top.dtype || (is_castable(base.dtype) && is_castable(top.dtype));
+    if (base.is_quantized_part && !alike) throw mixed_quantization();
     base.dtype = top.dtype;
-    base.pieces = std::move(top.pieces);
-    base.spare_copies = std::move(top.spare_copies);
+    base.pieces = top.pieces;
+    base.spare_copies = top.spare_copies;
     return;
   }
   if (!is_castable(base.dtype) || !is_castable(top.dtype) || base.is_quantized_part) {
@@ -48,82 +51,109 @@ void combine(LogicalTensor& base, LogicalTensor top, bool is_diff) {
   base.spare_copies.clear();
 }
 
+/// The overlay's model began as the base's, so only new companions can have changed it.
+void require_same_rules(const Model& base, const Model& top) {
+  if (top.tensors.size() == base.tensors.size()) return;
+  std::size_t added = 0;
+  while (added < base.tensors.size() && top.tensors[added].name == base.tensors[added].name)
+    ++added;
+  throw refusal("tensor ", in_quotes(top.tensors[added].name),
+                ": it is quantised, and the checkpoint below is not; ",
+                "use checkpoints that are quantised alike");
+}
+
 class Overlayer {
  public:
-  explicit Overlayer(Checkpoint& base) : base_(base) {
-    for (std::size_t i = 0; i < base.tensors.size(); ++i) {
-      index_of_[overlay_key(base, base.tensors[i].name, base.tensors[i].rule)] = i;
-    }
-    for (int rule = 0; base.model && rule < std::ssize(base.model->tensors); ++rule) {
-      rule_of_[base.model->tensors[rule].name] = rule;
+  explicit Overlayer(Checkpoint& base)
+      : base_(base), ruled_(base.model ? base.model->tensors.size() : 0, -1) {
+    for (int i = 0; i < std::ssize(base.tensors); ++i) {
+      const LogicalTensor& tensor = base.tensors[i];
+      (tensor.rule < 0 ? unruled_[without_wrappers(tensor.name)] : ruled_[tensor.rule]) = i;
     }
   }
 
-  void apply(const Checkpoint& top, LogicalTensor tensor, bool is_diff) {
-    const std::string key = overlay_key(top, tensor.name, tensor.rule);
+  /// Members that the overlay stores apart load apart, each on top of the shared base.
+  void untie(int rule) {
+    const int first = base_.model->tensors[rule].tied_to;
+    if (ruled_[rule] >= 0 || first < 0 || ruled_[first] < 0) return;
+    auto& ties = base_.tensors[ruled_[first]].ties;
+    const auto tie = std::ranges::find(ties, rule, &LogicalTensor::Tie::rule);
+    if (tie == ties.end()) return;
+    LogicalTensor apart = base_.tensors[ruled_[first]];
+    apart.name = tie->name;
+    apart.rule = rule;
+    apart.ties.clear();
+    ties.erase(tie);
+    append(std::move(apart));
+  }
+
+  void apply(LogicalTensor tensor, bool is_diff) {
     // What the overlay stores once also goes to the members that the base stores apart.
     for (const LogicalTensor::Tie& tie : std::exchange(tensor.ties, {})) {
-      if (const auto apart = index_of_.find(overlay_key(top, tie.name, tie.rule));
-          apart != index_of_.end()) {
-        combine(base_.tensors[apart->second], tensor, is_diff);
+      if (ruled_[tie.rule] >= 0) {
+        combine(base_.tensors[ruled_[tie.rule]], tensor, is_diff);
       } else {
         tensor.ties.push_back(tie);
       }
     }
-    if (const auto below = index_of_.find(key); below != index_of_.end()) {
-      return combine(base_.tensors[below->second], std::move(tensor), is_diff);
-    }
-    if (tensor.rule >= 0 && !rule_of_.contains(key))
-      throw refusal("it is quantised, and the checkpoint below is not");
-    if (tensor.rule >= 0) tensor.rule = rule_of_.at(key);
-    for (auto& tie : tensor.ties) tie.rule = rule_of_.at(overlay_key(top, tie.name, tie.rule));
-    std::erase_if(base_.missing,
-                  [&](const std::string& name) { return has_components(tensor.name, name); });
-    base_.tensors.push_back(std::move(tensor));
+    if (const int below = find(tensor); below >= 0)
+      return combine(base_.tensors[below], tensor, is_diff);
+    if (is_castable(tensor.dtype) && has_companions_below(tensor.rule)) throw mixed_quantization();
+    append(std::move(tensor));
   }
 
-  /// Members that the overlay stores apart load apart, each on top of the shared base.
-  void untie(const std::string& key) {
-    const auto rule = rule_of_.find(key);
-    if (rule == rule_of_.end() || index_of_.contains(key)) return;
-    const int first = base_.model->tensors[rule->second].tied_to;
-    const auto owner =
-        first < 0 ? index_of_.end() : index_of_.find(base_.model->tensors[first].name);
-    if (owner == index_of_.end()) return;
-    auto& ties = base_.tensors[owner->second].ties;
-    const auto tie = std::ranges::find(ties, rule->second, &LogicalTensor::Tie::rule);
-    if (tie == ties.end()) return;
-    LogicalTensor apart = base_.tensors[owner->second];
-    apart.name = tie->name;
-    apart.rule = tie->rule;
-    apart.ties.clear();
-    ties.erase(tie);
-    index_of_[key] = base_.tensors.size();
-    base_.tensors.push_back(std::move(apart));
+  void list_missing() {
+    if (base_.missing.empty()) return;
+    base_.missing.clear();
+    for (const LayoutTensor& tensor : build_layout(base_.model.value(), base_.layout).tensors) {
+      if (tensor.described.is_required() && ruled_[tensor.parts.front().source] < 0)
+        base_.missing.push_back(tensor.described.name);
+    }
   }
 
  private:
+  int find(const LogicalTensor& tensor) const {
+    if (tensor.rule >= 0) return ruled_[tensor.rule];
+    const auto found = unruled_.find(without_wrappers(tensor.name));
+    return found == unruled_.end() ? -1 : found->second;
+  }
+
+  bool has_companions_below(int rule) const {
+    if (rule < 0 || rule + 1 == std::ssize(ruled_)) return false;
+    const std::vector<ModelTensor>& described = base_.model->tensors;
+    return !described[rule].companion && described[rule + 1].companion;
+  }
+
+  void append(LogicalTensor tensor) {
+    if (tensor.rule >= 0) ruled_[tensor.rule] = static_cast<int>(base_.tensors.size());
+    base_.tensors.push_back(std::move(tensor));
+  }
+
   Checkpoint& base_;
-  std::unordered_map<std::string, std::size_t> index_of_;
-  std::unordered_map<std::string, int> rule_of_;
+  std::vector<int> ruled_;  ///< For each rule, an index into the base's tensors, or -1.
+  std::unordered_map<std::string, int> unruled_;
 };
 
 }  // namespace
 
 void apply_overlay(Checkpoint& base, Checkpoint top, bool is_diff) {
+  if (base.model) require_same_rules(*base.model, top.model.value());
   const int first_file = static_cast<int>(base.files.size());
   base.files.insert(base.files.end(), top.files.begin(), top.files.end());
   base.skipped.insert(base.skipped.end(), top.skipped.begin(), top.skipped.end());
   base.recorded_digests.clear();
   Overlayer overlayer(base);
-  for (const LogicalTensor& tensor : top.tensors)
-    overlayer.untie(overlay_key(top, tensor.name, tensor.rule));
+  for (const LogicalTensor& tensor : top.tensors) {
+    if (tensor.rule >= 0) overlayer.untie(tensor.rule);
+  }
   for (LogicalTensor& tensor : top.tensors) {
     for (Piece& piece : tensor.pieces) piece.file += first_file;
     for (Piece& piece : tensor.spare_copies) piece.file += first_file;
-    within("tensor " + in_quotes(tensor.name),
-           [&] { overlayer.apply(top, std::move(tensor), is_diff); });
+    within([&] { return "tensor " + in_quotes(tensor.name); },
+           [&] { overlayer.apply(tensor, is_diff); });
   }
+  overlayer.list_missing();
+  // As unsigned, the -1 of a tensor without a rule comes last.
   std::ranges::stable_sort(base.tensors, {}, [](const LogicalTensor& tensor) {
     return static_cast<unsigned>(tensor.rule);
   });

@@ -72,10 +72,17 @@ std::optional<CompanionShape> fp8_scale(const ModelConfig& config, const StoredC
   return std::nullopt;
 }
 
+/// AWQ's other kernels pack other axes.
+bool is_awq_gemm(const ModelConfig& config) {
+  const SortedJson& version = setting(config, "version");
+  const SortedJson& format = version.is_null() ? setting(config, "format") : version;
+  return format.is_null() || format == "gemm" || format == "GEMM";
+}
+
 std::optional<CompanionShape> packed_integers(const ModelConfig& config, const std::string& leaf,
                                               const Dims& weight) {
   const SortedJson& method = setting(config, "quant_method");
-  if (method != "gptq" && method != "awq") return std::nullopt;
+  if (method != "gptq" && (method != "awq" || !is_awq_gemm(config))) return std::nullopt;
   const Packing words{32, positive_setting(setting(config, "bits"), "bits")};
   if (leaf == "g_idx") return CompanionShape{{kIn}};
   if (leaf == "qweight") {
@@ -108,28 +115,51 @@ std::optional<CompanionShape> companion_shape(const ModelConfig& config,
   return stored.shape.product() == 1 ? std::optional(as_stored(stored.shape)) : std::nullopt;
 }
 
+/// The fewest rows that fill whole elements.
+int64_t block_of(Packing packing) {
+  return packing.rows / std::gcd(packing.rows, packing.elements);
+}
+
 class CompanionMaker {
  public:
-  ModelTensor make(const ModelTensor& weight, const std::string& leaf, const CompanionShape& axes) {
+  explicit CompanionMaker(const ModelConfig& config) : config_(config) {}
+
+  /// Empty for a scheme that tpload does not know.
+  std::optional<ModelTensor> make(const ModelTensor& weight, const StoredCompanion& stored) {
+    const std::optional<CompanionShape>& axes = shape(stored, weight.shape);
+    if (!axes) return std::nullopt;
     ModelTensor companion = weight;
-    companion.name = CompanionName{"", leaf}.beside(weight.name);
+    companion.name = CompanionName{"", stored.leaf}.beside(weight.name);
     companion.tied_to = -1;
     companion.shape = {};
     companion.split = nullptr;
-    for (const auto& [from, packing, fixed] : axes) {
+    companion.companion = ModelTensor::Companion{};
+    for (const auto& [from, packing, fixed] : *axes) {
+      const int axis = companion.shape.size();
       if (weight.split && from == weight.split->axis)
-        companion.split = rule(*weight.split, companion.shape.size(), packing);
+        companion.split = rule(*weight.split, axis, packing);
+      if (!weight.split && from == kOut)
+        companion.companion = {axis, weight.shape[kOut] % block_of(packing) == 0};
       companion.shape.push_back(from < 0 ? fixed : packing.packed(weight.shape[from]));
     }
     return companion;
   }
 
  private:
+  const std::optional<CompanionShape>& shape(const StoredCompanion& stored, const Dims& weight) {
+    const auto [known, is_new] = shapes_.try_emplace({stored.leaf, stored.shape, weight});
+    if (is_new) {
+      known->second = within(printable(config_.path()),
+                             [&] { return companion_shape(config_, stored, weight); });
+    }
+    return known->second;
+  }
+
   std::shared_ptr<const SplitRule> rule(const SplitRule& of_weight, int axis, Packing packing) {
     auto& known = rules_[{&of_weight, axis, packing}];
     if (known) return known;
     SplitRule rule{axis, of_weight.sections};
-    const int64_t block = packing.rows / std::gcd(packing.rows, packing.elements);
+    const int64_t block = block_of(packing);
     int64_t rows = 0;
     bool sections_share_a_block = false;
     for (const Split& section : rule.sections) {
@@ -145,6 +175,8 @@ class CompanionMaker {
     return known = std::make_shared<SplitRule>(std::move(rule));
   }
 
+  const ModelConfig& config_;
+  std::map<std::tuple<std::string, Dims, Dims>, std::optional<CompanionShape>> shapes_;
   std::map<std::tuple<const SplitRule*, int, Packing>, std::shared_ptr<const SplitRule>> rules_;
 };
 
@@ -215,31 +247,37 @@ std::optional<CompanionName> split_companion_name(const std::string& name) {
 
 void add_companions(Model& model, const ModelConfig& config,
                     const std::vector<StoredCompanion>& companions) {
-  std::vector<std::map<std::string, ModelTensor>> added(model.tensors.size());
-  CompanionMaker maker;
-  for (const StoredCompanion& stored : companions) {
-    ModelTensor& weight = model.tensors[stored.weight];
-    const auto axes = within([&] { return printable(config.path()); },
-                             [&] { return companion_shape(config, stored, weight.shape); });
-    if (axes) added[stored.weight].emplace(stored.leaf, maker.make(weight, stored.leaf, *axes));
-  }
+  // A fused weight's companion is listed once for each of the weight's stretches.
+  std::vector<std::map<std::string_view, const StoredCompanion*>> by_weight(model.tensors.size());
+  for (const StoredCompanion& stored : companions)
+    by_weight[stored.weight].emplace(stored.leaf, &stored);
+  CompanionMaker maker(config);
   std::vector<ModelTensor> tensors;
-  std::vector<int> moved_to;
-  for (std::size_t i = 0; i < added.size(); ++i) {
-    moved_to.push_back(static_cast<int>(tensors.size()));
-    ModelTensor& weight = tensors.emplace_back(std::move(model.tensors[i]));
-    if (weight.tied_to >= 0) weight.tied_to = moved_to[weight.tied_to];
-    if (added[i].contains("qweight") || added[i].contains("_blocks")) {
+  tensors.reserve(model.tensors.size() + companions.size());
+  std::vector<std::size_t> moved_to(model.tensors.size());
+  for (std::size_t i = 0; i < model.tensors.size(); ++i) {
+    moved_to[i] = tensors.size();
+    const ModelTensor& plain = model.tensors[i];
+    ModelTensor& weight = tensors.emplace_back(plain);  // The reserve keeps this valid.
+    if (weight.tied_to >= 0) weight.tied_to = static_cast<int>(moved_to[weight.tied_to]);
+    for (const auto& [leaf, stored] : by_weight[i]) {
+      auto companion = maker.make(plain, *stored);
+      if (!companion) continue;
+      tensors.push_back(std::move(*companion));
+      if (leaf != "qweight" && leaf != "_blocks") continue;
+      // Packed words stand in the weight's place.
       weight.expected = false;
       weight.tied_to = -1;
     }
-    for (auto& [leaf, companion] : added[i]) tensors.push_back(std::move(companion));
   }
   model.tensors = std::move(tensors);
   keep_splits_to_blocks(model);
 }
 
-bool has_ordered_groups(const ModelConfig& config) { return setting(config, "desc_act") != true; }
+bool has_ordered_groups(const ModelConfig& config) {
+  const SortedJson& reordered = setting(config, "desc_act");
+  return reordered.is_null() || reordered == false || reordered == 0;
+}
 
 void mark_quantized_parts(std::vector<LogicalTensor>& tensors) {
   std::unordered_set<std::string_view> quantized_modules;

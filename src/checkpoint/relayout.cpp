@@ -2,10 +2,11 @@
 
 #include <array>
 #include <set>
+#include <unordered_set>
 
-#include "checkpoint/bind.h"
 #include "checkpoint/layout.h"
 #include "checkpoint/quantization.h"
+#include "checkpoint/rule_finder.h"
 #include "core/errors.h"
 
 namespace tpload {
@@ -53,7 +54,7 @@ class Relayout {
   }
 
   void take_apart(const LogicalTensor& tensor) {
-    const LayoutTensor& stored = from_.tensors[from_.owner[tensor.rule]];
+    const LayoutTensor& stored = from_.holder_of(tensor.rule);
     require_possible(stored);
     for (const LayoutTensor::Part& part : stored.parts) {
       std::optional<LogicalTensor>& source = sources_[part.source];
@@ -81,8 +82,9 @@ class Relayout {
     LogicalTensor tensor = described_tensor(target.described, target.described.name, first.dtype);
     tensor.rule = target.parts.front().source;
     tensor.is_quantized_part = first.is_quantized_part;
+    tensor.pieces.reserve(target.parts.size() * first.pieces.size());
     for (const auto& tie : first.ties)
-      tensor.ties.push_back({to_.tensors[to_.owner[tie.rule]].described.name, tie.rule});
+      tensor.ties.push_back({to_.holder_of(tie.rule).described.name, tie.rule});
     for (const LayoutTensor::Part& part : target.parts) {
       const std::string& name = model_.tensors[part.source].name;
       if (!is_stored(part))
@@ -108,7 +110,7 @@ class Relayout {
     if (unruled.empty()) return;
     std::set<std::string> changed_modules;
     for (const LayoutTensor& stored : from_.tensors) {
-      const LayoutTensor& target = to_.tensors[to_.owner[stored.parts.front().source]];
+      const LayoutTensor& target = to_.holder_of(stored.parts.front().source);
       const std::string& name = stored.described.name;
       if (stored.described.shape != target.described.shape ||
           stored.rotary_rows != target.rotary_rows || stored.transposed != target.transposed ||
@@ -117,10 +119,16 @@ class Relayout {
       }
     }
     for (const LogicalTensor& tensor : unruled) {
-      const std::string name = without_wrappers(tensor.name);
-      for (std::size_t dot = name.find('.'); dot != std::string::npos;
-           dot = name.find('.', dot + 1)) {
-        if (!changed_modules.contains(name.substr(0, dot + 1))) continue;
+      const auto is_changed = [&](const std::string& name) {
+        for (std::size_t dot = name.find('.'); dot != std::string::npos;
+             dot = name.find('.', dot + 1)) {
+          if (changed_modules.contains(name.substr(0, dot + 1))) return true;
+        }
+        return false;
+      };
+      if (is_changed(tensor.name) ||
+          std::ranges::any_of(other_spellings(tensor.name, model_.architecture.base_prefix),
+                              is_changed)) {
         throw refusal(context(tensor.name),
                       " has no rule, and belongs to a module that the layout rearranges; ",
                       "add it to a --model file, or load the native layout");
@@ -136,16 +144,26 @@ class Relayout {
 };
 
 /// Within one layout, only wrappers, prefixes and old spellings go.
-void use_plain_names(Checkpoint& checkpoint) {
+void use_layout_names(Checkpoint& checkpoint) {
+  const Model& model = checkpoint.model.value();
   const Layout layout =
-      checkpoint.model ? build_layout(*checkpoint.model, checkpoint.layout) : Layout();
-  const auto plain = [&](const std::string& name, int rule) {
-    return rule < 0 ? without_wrappers(name) : layout.tensors[layout.owner[rule]].described.name;
+      checkpoint.layout == "hf" ? Layout() : build_layout(model, checkpoint.layout);
+  const auto name = [&](int rule) -> const std::string& {
+    return layout.tensors.empty() ? model.tensors[rule].name
+                                  : layout.holder_of(rule).described.name;
   };
-  std::set<std::string_view> names;
   for (LogicalTensor& tensor : checkpoint.tensors) {
-    tensor.name = plain(tensor.name, tensor.rule);
-    for (auto& tie : tensor.ties) tie.name = plain(tie.name, tie.rule);
+    if (tensor.rule >= 0) tensor.name = name(tensor.rule);
+    for (auto& tie : tensor.ties) tie.name = name(tie.rule);
+  }
+}
+
+void unwrap_unruled(std::vector<LogicalTensor>& tensors) {
+  if (std::ranges::all_of(tensors, [](const LogicalTensor& tensor) { return tensor.rule >= 0; }))
+    return;
+  std::unordered_set<std::string_view> names;
+  for (LogicalTensor& tensor : tensors) {
+    if (tensor.rule < 0) tensor.name = without_wrappers(tensor.name);
     if (!names.insert(tensor.name).second) {
       throw failure("two tensors are both ", in_quotes(tensor.name),
                     " without their wrappers; remove one");
@@ -161,8 +179,12 @@ void relayout(Checkpoint& checkpoint, const std::string& layout) {
     throw refusal("--layout ", in_quotes(layout),
                   " needs an architecture: ", no_architecture_advice(checkpoint));
   }
-  if (checkpoint.model && layout != checkpoint.layout) Relayout(checkpoint, layout).run();
-  use_plain_names(checkpoint);
+  if (checkpoint.model && layout != checkpoint.layout) {
+    Relayout(checkpoint, layout).run();
+  } else if (checkpoint.model) {
+    use_layout_names(checkpoint);
+  }
+  unwrap_unruled(checkpoint.tensors);
 }
 
 }  // namespace tpload

@@ -3,15 +3,11 @@
 #include <deque>
 
 #include "core/errors.h"
-#include "core/json.h"
 #include "model/builtin.h"
-#include "model/expression.h"
+#include "model/module_reader.h"
 
 namespace tpload {
 namespace {
-
-using Field = JsonField<Json>;
-using Node = Architecture::Node;
 
 /// Applies a file on top of those that it extends.
 class ArchitectureReader {
@@ -26,7 +22,7 @@ class ArchitectureReader {
 
  private:
   void apply(std::string_view text) {
-    const Field root(files_.emplace_back(parse_ordered_json(text)));
+    const SpecField root(files_.emplace_back(parse_ordered_json(text)));
     root.allow_only({"model_types", "extends", "base_prefix", "defaults", "sizes", "splits",
                      "parts", "blocks", "modules", "ignored", "keep_fp32", "keep_fp32_strict",
                      "keep_stored", "no_split", "layouts"});
@@ -38,13 +34,12 @@ class ArchitectureReader {
       result_.defaults[key] = field.raw().dump();
     }
     for (const auto& [name, field] : members_of(root, "sizes")) {
-      result_.sizes[name] = expression(field, Names::any);
+      result_.sizes[name] = read_open_expression(field);
     }
     for (const auto& [name, field] : members_of(root, "splits")) read_split(name, field);
     for (const auto& [name, field] : members_of(root, "parts")) read_part(name, field);
-    for (const auto& [name, field] : members_of(root, "blocks"))
-      blocks_.insert_or_assign(name, field);
-    if (const auto modules = root.find("modules")) read_node(*modules, result_.root, 0);
+    for (const auto& [name, field] : members_of(root, "blocks")) modules_.add_block(name, field);
+    if (const auto modules = root.find("modules")) modules_.read(*modules, result_.root);
     if (const auto ignored = root.find("ignored")) read_ignored(*ignored);
     append_texts(root, "keep_stored", result_.keep_stored);
     append_texts(root, "keep_fp32", result_.keep_fp32);
@@ -53,17 +48,18 @@ class ArchitectureReader {
     if (const auto layouts = root.find("layouts")) read_layouts(*layouts, result_.layouts);
   }
 
-  static std::vector<std::pair<std::string, Field>> members_of(const Field& root, const char* key) {
+  static std::vector<std::pair<std::string, SpecField>> members_of(const SpecField& root,
+                                                                   const char* key) {
     const auto field = root.find(key);
-    return field ? field->members() : std::vector<std::pair<std::string, Field>>();
+    return field ? field->members() : std::vector<std::pair<std::string, SpecField>>();
   }
 
-  static void append_texts(const Field& root, const char* key, std::vector<std::string>& all) {
+  static void append_texts(const SpecField& root, const char* key, std::vector<std::string>& all) {
     if (const auto field = root.find(key))
       std::ranges::move(field->texts(), std::back_inserter(all));
   }
 
-  static std::string_view builtin_text(const Field& field) {
+  static std::string_view builtin_text(const SpecField& field) {
     std::vector<std::string> names;
     for (const auto& [name, json] : builtin_architectures()) {
       if (name == field.text()) return json;
@@ -72,38 +68,7 @@ class ArchitectureReader {
     field.reject("no such built-in architecture" + suggest(field.text(), names));
   }
 
-  template <class Map>
-  static std::vector<std::string> keys_of(const Map& map) {
-    std::vector<std::string> keys;
-    keys.reserve(map.size());
-    for (const auto& entry : map) keys.push_back(entry.first);
-    return keys;
-  }
-
-  /// Only "sizes" may name the config's keys, so that a misspelling anywhere else is caught.
-  enum class Names { any, sizes };
-
-  std::string expression(const Field& field, Names allowed) const {
-    const bool literal = field.raw().is_number() || field.raw().is_boolean();
-    std::string text = literal ? field.raw().dump() : field.text();
-    const auto check_name = [&](const std::string& name) {
-      const std::string size = name.ends_with(".index") ? name.substr(0, name.rfind('.')) : name;
-      if (allowed == Names::sizes && !result_.sizes.contains(size)) {
-        std::vector<std::string> known = keys_of(result_.sizes);
-        std::ranges::move(keys_of(result_.splits), std::back_inserter(known));
-        throw failure(in_quotes(name), " is not under 'sizes'", suggest(name, known));
-      }
-      return SortedJson();
-    };
-    try {
-      evaluate(text, {check_name, [](const std::string&) { return SortedJson(); }});
-    } catch (const Error& error) {
-      field.reject(error.what());
-    }
-    return text;
-  }
-
-  void read_split(const std::string& name, const Field& field) {
+  void read_split(const std::string& name, const SpecField& field) {
     static const std::map<std::string, Split::Kind> kinds{{"rows", Split::Kind::rows},
                                                           {"heads", Split::Kind::heads},
                                                           {"kv_heads", Split::Kind::kv_heads},
@@ -112,178 +77,55 @@ class ArchitectureReader {
     if (result_.sizes.contains(name)) field.reject("a size has that name too; rename one");
     const auto kind = kinds.find(field.at("kind").text());
     if (kind == kinds.end()) field.at("kind").reject("must be one of " + join(keys_of(kinds)));
-    const std::string count = expression(field.at("count"), Names::sizes);
+    const std::string count = read_expression(field.at("count"), result_);
     const auto unit = field.find("unit");
     const auto groups = field.find("groups");
     if (groups && kind->second != Split::Kind::heads) groups->reject("only heads have groups");
-    result_.splits[name] = {kind->second, count, unit ? expression(*unit, Names::sizes) : "1",
-                            groups ? expression(*groups, Names::sizes) : count};
+    result_.splits[name] = {kind->second, count, unit ? read_expression(*unit, result_) : "1",
+                            groups ? read_expression(*groups, result_) : count};
   }
 
-  void read_part(const std::string& name, const Field& field) {
+  void read_part(const std::string& name, const SpecField& field) {
     field.allow_only({"model_type", "config", "sizes"});
-    Architecture::Part part{expression(field.at("model_type"), Names::any),
+    Architecture::Part part{read_open_expression(field.at("model_type")),
                             field.at("config").text()};
     for (const auto& [size, value] : members_of(field, "sizes")) {
-      part.sizes[size] = expression(value, Names::sizes);
+      part.sizes[size] = read_expression(value, result_);
     }
     result_.parts[name] = std::move(part);
   }
 
-  void read_ignored(const Field& field) {
-    for (const Field& item : field.items()) {
+  void read_ignored(const SpecField& field) {
+    for (const SpecField& item : field.items()) {
       for (const std::string& component : split_text(item.text(), '.'))
-        check_placeholder(component, item);
+        check_placeholder(component, item, result_);
       result_.ignored.push_back(item.text());
-    }
-  }
-
-  void check_placeholder(const std::string& component, const Field& field) const {
-    const std::string size(placeholder_in(component));
-    if (!size.empty()) require_key(result_.sizes, "sizes", size, field);
-  }
-
-  template <class Map>
-  static void require_key(const Map& map, const char* section, const std::string& name,
-                          const Field& field) {
-    if (map.contains(name)) return;
-    field.reject(
-        cat(in_quotes(name), " is not under '", section, "'", suggest(name, keys_of(map))));
-  }
-
-  /// `true` stands for fp32.
-  static std::optional<DType> read_computed(const Field& field) {
-    if (!field.raw().is_string())
-      return field.flag() ? std::optional(DType::float32) : std::nullopt;
-    const auto dtype = dtype_from_name(field.text());
-    if (!dtype) field.reject("must be true, false or a dtype such as 'int64'");
-    return dtype;
-  }
-
-  std::vector<Architecture::AxisSpec> read_shape(const Field& field) const {
-    std::vector<Architecture::AxisSpec> shape;
-    int split_axes = 0;
-    for (const Field& axis : field.items()) {
-      const bool fused = axis.raw().is_array();
-      if (!fused && !(axis.raw().is_string() && result_.splits.contains(axis.text()))) {
-        shape.push_back({expression(axis, Names::sizes)});
-        continue;
-      }
-      shape.push_back(fused ? axis.texts() : Architecture::AxisSpec{axis.text()});
-      if (shape.back().empty()) axis.reject("is empty");
-      for (const std::string& name : shape.back()) {
-        require_key(result_.splits, "splits", name, axis);
-        if (fused && result_.splits.at(name).kind == Split::Kind::vocabulary) {
-          axis.reject("a vocabulary cannot be fused");
-        }
-      }
-      if (++split_axes > 1) field.reject("only one axis may be split");
-    }
-    return shape;
-  }
-
-  void read_attribute(const std::string& key, const Field& field, Node& node, int depth) {
-    if (key == "@shape") {
-      node.shape = read_shape(field);
-    } else if (key == "@class") {
-      node.class_name = field.text();
-    } else if (key == "@if") {
-      node.condition = expression(field, Names::sizes);
-    } else if (key == "@tied_to") {
-      node.tied_to = field.text();
-    } else if (key == "@tied_if") {
-      node.tie_condition = expression(field, Names::sizes);
-    } else if (key == "@computed") {
-      node.computed = read_computed(field);
-    } else if (key == "@expert") {
-      node.is_expert = field.flag();
-      if (placeholder_in(node.component).empty())
-        field.reject("belongs on a repeat, such as 'experts.{experts}'");
-    } else if (key == "@stacks_experts") {
-      node.stacks_experts = field.flag();
-    } else if (key == "@parts") {
-      node.parts = field.texts();
-      for (const std::string& part : node.parts) require_key(result_.parts, "parts", part, field);
-    } else if (key == "@use") {
-      require_key(blocks_, "blocks", field.text(), field);
-      read_node(blocks_.at(field.text()), node, depth + 1);
-    } else if (key != "@after") {
-      field.reject("unknown key" +
-                   suggest(key, {"@shape", "@class", "@if", "@tied_to", "@tied_if", "@computed",
-                                 "@expert", "@stacks_experts", "@parts", "@use", "@after"}));
-    }
-  }
-
-  /// A dotted key walks down the tree, making the modules on its way; null removes a node.
-  void read_child(const std::string& key, const Field& field, Node& parent, int depth) {
-    const std::size_t dot = key.find('.');
-    const std::string component = key.substr(0, dot);
-    if (component.empty()) field.reject("has an empty component");
-    check_placeholder(component, field);
-    auto child = std::ranges::find(parent.children, component, &Node::component);
-    if (child == parent.children.end()) {
-      if (field.raw().is_null()) field.reject("removes something that is not there");
-      child = parent.children.insert(child, Node{component});
-    }
-    if (dot != std::string::npos && child->shape)
-      field.reject(in_quotes(component) + " is a tensor, not a module");
-    if (dot != std::string::npos) return read_child(key.substr(dot + 1), field, *child, depth + 1);
-    if (field.raw().is_null()) {
-      parent.children.erase(child);
-      return;
-    }
-    read_node(field, *child, depth + 1);
-    if (field.raw().contains("@after")) move_after(field.at("@after"), child, parent.children);
-  }
-
-  static void move_after(const Field& field, std::vector<Node>::iterator child,
-                         std::vector<Node>& siblings) {
-    Node moved = std::move(*child);
-    siblings.erase(child);
-    const auto before = std::ranges::find(siblings, field.text(), &Node::component);
-    if (before == siblings.end())
-      field.reject(in_quotes(field.text()) + " is not in the same module");
-    siblings.insert(before + 1, std::move(moved));
-  }
-
-  void read_node(const Field& field, Node& node, int depth) {
-    if (depth > 64 || ++nodes_read_ > 100'000)
-      field.reject("nests too deeply; does a block use itself?");
-    if (field.raw().is_array()) {
-      node.shape = read_shape(field);
-      node.condition.clear();
-    } else {
-      for (const auto& [key, member] : field.members()) {
-        key.starts_with('@') ? read_attribute(key, member, node, depth)
-                             : read_child(key, member, node, depth);
-      }
-    }
-    check_node(field, node);
-  }
-
-  void check_node(const Field& field, const Node& node) const {
-    if (!node.tie_condition.empty() && node.tied_to.empty())
-      field.reject("has '@tied_if' without '@tied_to'");
-    if (!node.shape) {
-      if (!node.tied_to.empty() || node.computed || node.stacks_experts)
-        field.reject("lacks '@shape'");
-      return;
-    }
-    if (!node.children.empty() || !node.parts.empty())
-      field.reject("is both a tensor and a module");
-    if (node.stacks_experts &&
-        (node.shape->empty() || result_.splits.contains(node.shape->front().front()))) {
-      field.reject("'@stacks_experts' needs a first axis that is the number of experts");
     }
   }
 
   Architecture result_;
   std::deque<Json> files_;
-  std::map<std::string, Field> blocks_;
-  int nodes_read_ = 0;
+  ModuleReader modules_{result_};
 };
 
+const Architecture::Node* find_node(const std::vector<Architecture::Node>& nodes,
+                                    std::string_view name) {
+  for (const Architecture::Node& node : nodes) {
+    const auto match = NamePattern(node.component).match_start(name);
+    if (!match) continue;
+    if (const auto* found = match->rest.empty() ? &node : find_node(node.children, match->rest))
+      return found;
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+bool Architecture::has_whole_rows(std::string_view tensor) const {
+  const Node* node = find_node(root.children, tensor);
+  return node != nullptr && node->shape &&
+         (node->shape->empty() || !splits.contains(node->shape->front().front()));
+}
 
 Architecture parse_architecture(const std::string& name, std::string_view text) {
   return ArchitectureReader().read(name, text);

@@ -60,6 +60,9 @@ struct Architecture {
   std::vector<std::string> keep_stored;
   std::vector<std::string> no_split;  ///< Classes of the modules that stay on one device.
   LayoutSpecs layouts;
+
+  /// Whether it describes this tensor, with a first axis that is not split.
+  bool has_whole_rows(std::string_view tensor) const;
 };
 
 /// Errors name the key.

@@ -2,13 +2,10 @@
 
 #include <set>
 
-#include "core/json.h"
-#include "core/text.h"
+#include "model/spec_fields.h"
 
 namespace tpload {
 namespace {
-
-using LayoutField = JsonField<Json>;
 
 std::set<std::string> placeholders_of(const NamePattern& pattern) {
   std::set<std::string> all;
@@ -18,7 +15,7 @@ std::set<std::string> placeholders_of(const NamePattern& pattern) {
   return all;
 }
 
-LayoutSpec::Entry read_layout_entry(const std::string& name, const LayoutField& field) {
+LayoutSpec::Entry read_layout_entry(const std::string& name, const SpecField& field) {
   LayoutSpec::Entry entry{NamePattern(name)};
   if (field.raw().is_string()) {
     entry.sources.emplace_back(field.text());
@@ -67,7 +64,7 @@ LayoutSpec LayoutSpec::under(const std::string& prefix) const {
   return moved;
 }
 
-void read_layouts(const LayoutField& field, LayoutSpecs& layouts) {
+void read_layouts(const SpecField& field, LayoutSpecs& layouts) {
   for (const auto& [name, given] : field.members()) {
     if (name == "hf" || name == "native") given.reject("that layout cannot be redefined");
     if (given.raw().is_null()) {

@@ -10,7 +10,7 @@
 namespace tpload {
 namespace {
 
-constexpr std::size_t kMostModelEntries = 1'000'000;
+constexpr int64_t kMostModelEntries = 1'000'000;
 
 /// An architecture with its sizes: the model's own, or that of one of its parts.
 struct Blueprint {
@@ -72,32 +72,49 @@ class ModelBuilder {
     return names;
   }
 
-  void add(Blueprint& from, const Node& node, const Place& place) {
-    if (++entries_ > kMostModelEntries) {
-      throw failure("describes over ", kMostModelEntries,
-                    " modules and tensors; correct its sizes");
-    }
-    if (node.shape) return add_tensor(from, node, place);
+  static void check_entries(int64_t entries) {
+    if (entries <= kMostModelEntries) return;
+    throw failure("describes over ", kMostModelEntries, " modules and tensors; correct its sizes");
+  }
+
+  void add(Blueprint& from, const Node& node, Place place) {
+    check_entries(++entries_);
+    if (node.shape) return add_tensor(from, node, std::move(place));
     if (!from.sizes.holds(node.condition)) return;
-    const Place inside{place.name, static_cast<int>(model_.modules.size()), place.expert};
     model_.modules.push_back({place.name, node.class_name, place.parent});
-    for (const std::string& part : node.parts) add_part(part, inside);
-    add_children(from, node, inside);
+    place.parent = static_cast<int>(model_.modules.size()) - 1;
+    for (const std::string& part : node.parts) add_part(part, place);
+    add_children(from, node, place);
   }
 
   void add_children(Blueprint& from, const Node& node, const Place& inside) {
     for (const Node& child : node.children) {
-      const std::string repeat(placeholder_in(child.component));
-      if (repeat.empty())
+      if (placeholder_in(child.component).empty()) {
         add(from, child, {dotted(inside.name, child.component), inside.parent, inside.expert});
-      for (int64_t i = 0, count = repeat.empty() ? 0 : from.sizes.count(repeat, 0); i < count;
-           ++i) {
-        from.sizes.set_index(repeat, i);
-        add(from, child,
-            {dotted(inside.name, std::to_string(i)), inside.parent,
-             child.is_expert ? ModelTensor::Expert{i, count} : inside.expert});
+      } else {
+        add_repeats(from, child, inside);
       }
     }
+  }
+
+  void add_repeats(Blueprint& from, const Node& node, const Place& inside) {
+    const std::string size(placeholder_in(node.component));
+    const int64_t count = from.sizes.count(size, 0);
+    const int64_t entries_before = entries_;
+    const std::size_t tensors_before = model_.tensors.size();
+    int64_t& index = from.sizes.open_repeat(size);
+    for (int64_t i = 0; i < count; ++i) {
+      index = i;
+      add(from, node,
+          {dotted(inside.name, std::to_string(i)), inside.parent,
+           node.is_expert ? ModelTensor::Expert{i, count} : inside.expert});
+      if (i > 0) continue;
+      // The first repeat shows what the others will need.
+      check_entries(entries_before + (entries_ - entries_before) * count);
+      const std::size_t needed = tensors_before + (model_.tensors.size() - tensors_before) * count;
+      if (needed > model_.tensors.capacity()) model_.tensors.reserve(2 * needed);
+    }
+    from.sizes.close_repeat(size);
   }
 
   void add_part(const std::string& name, const Place& inside) {
@@ -130,11 +147,11 @@ class ModelBuilder {
     part_layouts_ = std::move(shared);
   }
 
-  void add_tensor(Blueprint& from, const Node& node, const Place& place) {
+  void add_tensor(Blueprint& from, const Node& node, Place place) {
     const bool expected = from.sizes.holds(node.condition);
     if (node.computed && !expected) return;
     ModelTensor& tensor = model_.tensors.emplace_back(shared_shape(from, node));
-    tensor.name = place.name;
+    tensor.name = std::move(place.name);
     tensor.module = place.parent;
     tensor.expected = expected;
     tensor.computed = node.computed.has_value();
@@ -203,7 +220,7 @@ class ModelBuilder {
   Blueprint main_;
   std::map<std::string, Blueprint> parts_;
   std::optional<LayoutSpecs> part_layouts_;
-  std::size_t entries_ = 0;
+  int64_t entries_ = 0;
   std::unordered_map<const Node*, ModelTensor> shaped_;
   std::vector<std::pair<std::size_t, std::string>> ties_;
 };

@@ -36,6 +36,16 @@ struct ModelTensor {
 
   /// Whether axis 0 counts experts.
   bool stacks_experts = false;
+
+  /// For a scale or the like, which follows its weight and that weight's other companions.
+  struct Companion {
+    int output_axis = -1;  ///< Follows the rows of a weight that is not split; -1 if none does.
+    bool fills_blocks = false;  ///< Those rows end on a block's edge.
+  };
+  std::optional<Companion> companion;
+
+  /// Whether a checkpoint that lacks it is incomplete.
+  bool is_required() const { return expected && !computed && tied_to < 0; }
 };
 
 /// An architecture, applied to a config. Modules and tensors are in the order of registration.
@@ -45,7 +55,7 @@ struct Model {
   std::vector<ModelTensor> tensors;
 };
 
-/// A stored tensor's rows over all shards, for sizes that a config leaves out.
+/// A stored tensor's rows once its shards are joined, for sizes that a config leaves out.
 using StoredRows = std::function<std::optional<int64_t>(const std::string& name)>;
 
 Model build_model(Architecture architecture, const ModelConfig& config, const StoredRows& rows);

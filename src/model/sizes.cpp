@@ -6,9 +6,19 @@
 
 namespace tpload {
 
+int64_t& Sizes::open_repeat(std::string_view size) {
+  const auto [index, is_new] = indices_.emplace(dotted(size, "index"), 0);
+  if (is_new) return index->second;
+  throw refusal("the architecture repeats by ", in_quotes(size),
+                " inside such a repeat; give the inner one a size of its own");
+}
+
 SortedJson Sizes::value(const std::string& expression) {
-  return evaluate(expression, {[&](const std::string& name) { return named(name); },
-                               [&](const std::string& tensor) { return stored_rows(tensor); }});
+  const auto rows_of = [&](const std::string& tensor) {
+    const auto rows = rows_(tensor);
+    return rows ? SortedJson(*rows) : SortedJson();
+  };
+  return evaluate(expression, {[&](const std::string& name) { return named(name); }, rows_of});
 }
 
 int64_t Sizes::count(const std::string& expression, int64_t least) {
@@ -30,9 +40,10 @@ bool Sizes::holds(const std::string& condition) {
 /// Within its own definition, a size's name means the config's key.
 SortedJson Sizes::named(const std::string& name) {
   if (const auto found = known_.find(name); found != known_.end()) return found->second;
-  if (const auto index = indices_.find(name); index != indices_.end()) {
+  if (name.ends_with(".index") && architecture_.sizes.contains(name.substr(0, name.rfind('.')))) {
     ++index_reads_;
-    return index->second;
+    const auto index = indices_.find(name);
+    return index == indices_.end() ? SortedJson() : SortedJson(index->second);
   }
   if (const std::size_t dot = name.find('.'); dot != std::string::npos) {
     const auto part = parts_.find(name.substr(0, dot));
@@ -57,14 +68,6 @@ SortedJson Sizes::configured(const std::string& key) const {
   const SortedJson& found = config_.find(path);
   // Meta writes -1 for "ask the tokenizer".
   return found.is_number() && found < 0 ? SortedJson() : found;
-}
-
-/// A model without a head is saved without its base prefix.
-SortedJson Sizes::stored_rows(const std::string& tensor) const {
-  const std::string prefix = architecture_.base_prefix + '.';
-  auto rows = rows_(tensor);
-  if (!rows && tensor.starts_with(prefix)) rows = rows_(tensor.substr(prefix.size()));
-  return rows ? SortedJson(*rows) : SortedJson();
 }
 
 Error Sizes::unusable(const std::string& expression, const SortedJson& found,

@@ -21,8 +21,9 @@ class Sizes {
 
   void set(const std::string& size, SortedJson value) { known_[size] = std::move(value); }
 
-  /// Makes "layers.index" mean `index` from now on.
-  void set_index(std::string_view size, int64_t index) { indices_[dotted(size, "index")] = index; }
+  /// Until the repeat is closed, "layers.index" means the number that this returns.
+  int64_t& open_repeat(std::string_view size);
+  void close_repeat(std::string_view size) { indices_.erase(dotted(size, "index")); }
 
   /// Makes "text.hidden" mean the size "hidden" of the part "text".
   void add_part(const std::string& name, Sizes& sizes) { parts_[name] = &sizes; }
@@ -41,7 +42,6 @@ class Sizes {
  private:
   SortedJson named(const std::string& name);
   SortedJson configured(const std::string& key) const;
-  SortedJson stored_rows(const std::string& tensor) const;
   Error unusable(const std::string& expression, const SortedJson& found,
                  std::string_view need) const;
 

@@ -1,11 +1,13 @@
 """--overlay with full checkpoints; the format tests cover diffs."""
 
+import pytest
 import torch
 
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf, write_safetensors
 from support.loading import try_load
 from support.models import Llama
+from support.quantized import Fp8, Gptq, quantized
 from support.reference import slices
 
 NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
@@ -36,3 +38,43 @@ def test_a_tie_stored_once_replaces_both_members(folder, tmp_path, load):
 def test_an_overlay_of_another_model_is_refused(folder, tmp_path):
     other = write_safetensors(tmp_path / "other", {NORM: torch.ones(7)})
     try_load(write_hf(folder, Llama()), "--overlay", other).failed(1, "--overlay", NORM, "[7]")
+
+
+QUANTIZED = Llama(heads=6, kv_heads=6, head_dim=16, ffn_multiple=32, layers=1)
+QUERY = "model.layers.0.self_attn.q_proj"
+
+
+def write_quantized(folder, scheme):
+    config = QUANTIZED.hf_config() | {"quantization_config": scheme.config()}
+    return write_safetensors(folder, quantized(QUANTIZED.hf_tensors(), scheme), config)
+
+
+@pytest.mark.parametrize("scheme", [Fp8("block"), Gptq()], ids=str)
+def test_a_plain_weight_cannot_meet_the_scales_below(folder, tmp_path, scheme):
+    plain = {f"{QUERY}.weight": QUANTIZED.hf_tensors()[f"{QUERY}.weight"]}
+    overlay = write_safetensors(tmp_path / "overlay", plain)
+    try_load(write_quantized(folder, scheme), "--overlay", overlay).failed(2, QUERY, "quantised")
+
+
+def test_a_quantised_overlay_needs_a_quantised_base(folder, tmp_path):
+    overlay = write_quantized(tmp_path / "overlay", Fp8("channel"))
+    try_load(write_hf(folder, QUANTIZED), "--overlay", overlay).failed(2, QUERY, "quantised")
+
+
+def test_an_added_bias_is_cut_where_its_quantised_weight_is(folder, tmp_path, load):
+    bias = torch.arange(96.0).bfloat16()
+    overlay = write_safetensors(tmp_path / "overlay", {f"{QUERY}.bias": bias})
+    base = write_quantized(folder, Fp8("block", 32))
+    ranks = load(base, "--overlay", overlay, "--uneven", ranks=2).ranks
+    assert [len(held[f"{QUERY}.weight"]) for held in ranks] == [64, 32]
+    assert [held[f"{QUERY}.bias"].tolist() for held in ranks] == [
+        part.tolist() for part in bias.split(64)
+    ]
+
+
+def test_what_an_overlay_supplies_is_no_longer_missing(folder, tmp_path, load):
+    model = Llama(layers=1)
+    base = model.hf_tensors()
+    overlay = write_safetensors(tmp_path / "overlay", {HEAD: base.pop(HEAD)})
+    write_safetensors(folder, base, model.hf_config())
+    assert "lacks" not in load(folder, "--overlay", overlay, "--layout", "meta").outcome.stderr

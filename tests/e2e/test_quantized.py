@@ -5,6 +5,7 @@ import torch
 
 from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_safetensors
+from support.command import run
 from support.loading import try_load
 from support.models import Llama
 from support.quantized import Awq, Fp8, Gptq, dequantized, quantized
@@ -101,6 +102,41 @@ def test_the_rotary_order_keeps_rows_with_their_scales(folder, load, scheme):
 def test_a_layout_that_would_need_requantising_is_refused(folder, scheme, layout, cause):
     write_quantized(folder, MODEL, scheme)
     try_load(folder, "--layout", layout).failed(2, "--layout", "layers.0", cause)
+
+
+def test_deepseek_latent_projections_are_fused_with_their_block_scales(folder, load):
+    scheme, attention = Fp8("block"), "model.layers.0.self_attn"
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 1, "hidden_size": 48}
+    config |= {"first_k_dense_replace": 0, "kv_lora_rank": 16, "qk_rope_head_dim": 4}
+    config |= {"quantization_config": scheme.config()}
+
+    def write(q_rank):
+        parts = {"q_a_proj": scheme.draw(q_rank, 48), "kv_a_proj_with_mqa": scheme.draw(20, 48)}
+        tensors = {
+            f"{attention}.{module}.{leaf}": tensor
+            for module, leaves in parts.items()
+            for leaf, tensor in leaves.items()
+        }
+        write_safetensors(folder, tensors, config | {"q_lora_rank": q_rank})
+        return tensors, torch.cat([scheme.dequantize(leaves) for leaves in parts.values()])
+
+    tensors, whole = write(q_rank=32)
+    fused = load(folder, "--layout", "vllm")
+    name = f"{attention}.fused_qkv_a_proj.weight"
+    assert_ranks_hold([dequantized(fused.ranks[0], scheme)], [{name: whole}])
+    assert_ranks_hold(load(fused.folder, "--layout", "hf").ranks, [tensors])
+
+    write(q_rank=24)
+    try_load(folder, "--layout", "vllm").failed(2, "inside a quantisation block")
+
+
+def test_awq_for_another_kernel_loads_whole(folder, load):
+    """GEMV packs the inputs, where GEMM packs the outputs."""
+    tensors = {"model.layers.0.self_attn.k_proj.qweight": torch.ones(64, 32, dtype=torch.int32)}
+    settings = Awq().config() | {"version": "gemv"}
+    write_safetensors(folder, tensors, MODEL.hf_config() | {"quantization_config": settings})
+    assert_ranks_hold(load(folder).ranks, [tensors])
+    run("plan", folder, "--tp", 2).failed(2, "no rule", "qweight")
 
 
 def test_mxfp4_experts(folder, load):
