@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <memory>
 #include <string>
 
@@ -25,6 +26,10 @@ class GpuRuntime {
 
   virtual int device_count() = 0;
   virtual GpuInfo describe(int index) = 0;
+
+  /// Makes the GPU's context on a thread, which the future's last copy joins. Without this call,
+  /// the first that needs the context waits for all of it.
+  virtual std::shared_future<void> wake(int index) = 0;
 
   /// What new tensors can take: free on the card, or cached and unused in torch's allocator.
   virtual int64_t free_bytes(int index) = 0;

@@ -3,6 +3,8 @@
 #
 #   TPLOAD_STAND_IN_GPUS     how many GPUs there are (8); CUDA_VISIBLE_DEVICES picks among them
 #   TPLOAD_STAND_IN_MEMORY   the bytes of each (16 GiB)
+#   TPLOAD_STAND_IN_NCCL     refuse or hang: NCCL's start fails, or never ends
+#   TPLOAD_STAND_IN_LOG      a file for the lines "init RANK", "destroy RANK" and "abort RANK"
 #
 # Misuse prints "stand-in: misuse: ..." and ends the process with status 86.
 

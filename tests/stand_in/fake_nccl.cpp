@@ -1,12 +1,15 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <optional>
 #include <utility>
 
-#include "core/clock.h"
+#include "core/environment.h"
+#include "core/poll_until.h"
 #include "meeting.h"
 #include "misuse.h"
 #include "streams.h"
@@ -24,12 +27,14 @@ struct NcclGroup {
 }  // namespace tpload::stand_in
 
 struct ncclComm {
-  enum class State { starting, ready, launching, finalizing, finalized };
+  enum class State { starting, ready, launching, finalizing, finalized, gone };
 
   int device;
   int rank;
   int size;
-  SocketMesh mesh;
+  std::unique_ptr<SocketMesh> mesh;
+  bool blocking = false;
+  std::string fault = tpload::environment("TPLOAD_STAND_IN_NCCL").value_or("");
   State state = State::starting;
   int polls = 0;
   bool lost_peer = false;
@@ -49,7 +54,7 @@ struct ncclComm {
   /// As with NCCL's kernels, a group that has lost a peer hangs until it is aborted.
   bool advance(NcclGroup& group) {
     for (auto entry = group.meetings.begin(); entry != group.meetings.end();) {
-      const Meeting::Progress progress = entry->second.advance(mesh, entry->first);
+      const Meeting::Progress progress = entry->second.advance(*mesh, entry->first);
       lost_peer |= progress == Meeting::Progress::peer_gone;
       entry = progress == Meeting::Progress::done ? group.meetings.erase(entry) : std::next(entry);
     }
@@ -75,17 +80,32 @@ struct ncclComm {
   }
 
   ncclResult_t poll() {
+    if (state == State::gone) misuse("a communicator was used after it was destroyed or aborted");
+    if (fault == "refuse") return ncclSystemError;
+    if (fault == "hang") return ncclInProgress;
     if (lost_peer) return ncclRemoteError;
     if (state == State::ready || state == State::finalized) return ncclSuccess;
     if (polls < kPollsBeforeProgress) {
       ++polls;
       return ncclInProgress;
     }
-    if (state == State::starting && !mesh.connect_some()) return ncclInProgress;
+    if (state == State::starting && !mesh->connect_some()) return ncclInProgress;
     if (state == State::finalizing && !advance(farewell)) return ncclInProgress;
     if (state == State::launching) launch(groups.back());
     enter(state == State::finalizing ? State::finalized : State::ready);
     return ncclSuccess;
+  }
+
+  void end(std::string_view how) {
+    if (state == State::gone) misuse("a communicator was ended twice");
+    state = State::gone;
+    mesh.reset();
+    log(how);
+  }
+
+  void log(std::string_view event) const {
+    if (const auto file = tpload::environment("TPLOAD_STAND_IN_LOG"))
+      std::ofstream(*file, std::ios::app) << tpload::cat(event, " ", rank, "\n");
   }
 };
 
@@ -109,6 +129,39 @@ Meeting& join_open_group(ncclDataType_t datatype, int peer, ncclComm_t comm, cud
   return open_group->meetings[peer];
 }
 
+/// Never freed, so that a use after its end is caught.
+ncclComm_t new_communicator(const ncclUniqueId& id, int rank, int size) {
+  const auto lock = lock_gpus();
+  static auto& all = *new std::deque<ncclComm>;
+  if (open_group) misuse("a communicator was made inside a group");
+  if (rank < 0 || rank >= size) misuse("there is no rank ", rank, " of ", size);
+  return &all.emplace_back(ncclComm{current_device(), rank, size,
+                                    std::make_unique<SocketMesh>(id.internal, rank, size)});
+}
+
+/// By NCCL's default buffer sizes, on hosts of 8 GPUs.
+void require_small_buffers(int max_ctas, int ranks) {
+  const int64_t channels = max_ctas == NCCL_CONFIG_UNDEF_INT ? 32 : max_ctas;
+  const int64_t mebibytes = 12 * channels * std::min(ranks - 1, 7);
+  if (mebibytes > 256) misuse("NCCL's buffers would take ", mebibytes, " MiB of the GPU");
+}
+
+/// Other threads go on meanwhile.
+void block_until(const std::function<bool()>& done) {
+  const bool ended = tpload::poll_until(100, [&] {
+    const auto lock = lock_gpus();
+    return done();
+  });
+  if (!ended) misuse("a blocking call of NCCL never ended");
+}
+
+ncclResult_t attribute(ncclComm_t comm, int value, int* result) {
+  const auto lock = lock_gpus();
+  if (comm->state != ncclComm::State::ready) return ncclInvalidArgument;
+  *result = value;
+  return ncclSuccess;
+}
+
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
@@ -116,8 +169,10 @@ ncclResult_t ncclGetVersion(int* version) {
   return ncclSuccess;
 }
 
-const char* ncclGetErrorString(ncclResult_t /*result*/) {
-  return "remote process exited or there was a network error";
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError       ? "remote process exited or there was a network error"
+         : result == ncclInvalidArgument ? "invalid argument"
+                                         : "unhandled system error";
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
@@ -132,10 +187,17 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config->blocking != 0) misuse("a blocking communicator cannot be aborted safely");
-  if (open_group) misuse("a communicator was made inside a group");
-  if (rank < 0 || rank >= nranks) misuse("there is no rank ", rank, " of ", nranks);
-  *comm = new ncclComm{current_device(), rank, nranks, SocketMesh(id.internal, rank, nranks)};
+  require_small_buffers(config->maxCTAs, nranks);
+  *comm = new_communicator(id, rank, nranks);
+  (*comm)->log("init");
   return ncclInProgress;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank) {
+  *comm = new_communicator(id, rank, nranks);
+  (*comm)->blocking = true;
+  block_until([&] { return (*comm)->poll() == ncclSuccess; });
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
@@ -145,18 +207,15 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
-  *count = comm->size;
-  return ncclSuccess;
+  return attribute(comm, comm->size, count);
 }
 
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
-  *rank = comm->rank;
-  return ncclSuccess;
+  return attribute(comm, comm->rank, rank);
 }
 
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
-  *device = comm->device;
-  return ncclSuccess;
+  return attribute(comm, comm->device, device);
 }
 
 ncclResult_t ncclGroupStart() {
@@ -182,16 +241,25 @@ ncclResult_t ncclRecv(void* recvbuff, std::size_t count, ncclDataType_t datatype
 }
 
 ncclResult_t ncclGroupEnd() {
-  const auto lock = lock_gpus();
+  auto lock = lock_gpus();
   if (!open_group) misuse("a group was closed that was never opened");
   const auto group = std::make_shared<NcclGroup>(std::move(*open_group));
   open_group.reset();
-  if (group->comm == nullptr) return ncclSuccess;
-  group->stream->awaits_nccl_launch = true;
-  group->comm->groups.push_back(group);
-  group->comm->enter(ncclComm::State::launching);
-  ++nccl_groups_in_flight(group->comm->device);
-  return ncclInProgress;
+  ncclComm* const comm = group->comm;
+  if (comm == nullptr) return ncclSuccess;
+  comm->groups.push_back(group);
+  ++nccl_groups_in_flight(comm->device);
+  if (!comm->blocking) {
+    group->stream->awaits_nccl_launch = true;
+    comm->enter(ncclComm::State::launching);
+    return ncclInProgress;
+  }
+  // NCCL blocks here until the peers that it must connect to have come. Any group may be such.
+  comm->launch(group);
+  const int64_t position = group->stream->queued;
+  lock.unlock();
+  block_until([&] { return group->stream->run_to(position); });
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
@@ -210,7 +278,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (comm->state != ncclComm::State::finalized) {
     misuse("ncclCommDestroy was called before ncclCommFinalize had ended");
   }
-  delete comm;
+  comm->end("destroy");
   return ncclSuccess;
 }
 
@@ -220,6 +288,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     group->stream->awaits_nccl_launch = false;
     comm->retire(*group);
   }
-  delete comm;
+  comm->end("abort");
   return ncclSuccess;
 }

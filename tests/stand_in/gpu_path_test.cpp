@@ -14,7 +14,10 @@ namespace {
 using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
+using testing::ElementsAreArray;
+using testing::Ge;
 using testing::HasSubstr;
+using testing::Le;
 using testing::ThrowsMessage;
 
 TEST(CudaDevice, CastsTransposesAndZeroes) {
@@ -64,6 +67,57 @@ TEST(CudaDevice, FreesEachTensorOnItsOwn) {
   EXPECT_EQ(runtime().free_bytes(1), before - 2 * kMiB);
 }
 
+/// 2,000 tensors of 20 KB, which are enough to share slabs.
+std::vector<TensorType> many_small_tensors() { return {2000, {DType::float32, {5001}}}; }
+
+TEST(CudaDevice, ManySmallTensorsTakeFewAllocationsAndLittleSpareRoom) {
+  const auto device = runtime().open(1, nullptr);
+  const int64_t free_before = runtime().free_bytes(1);
+  const Tally before = tally();
+  auto tensors = device->allocate(many_small_tensors());
+  EXPECT_LE(tally().allocations - before.allocations, 21);
+  EXPECT_EQ(free_before - runtime().free_bytes(1), 2000 * round_up(20004, 512));
+
+  std::ranges::sort(tensors, {}, &Allocation::data);
+  for (std::size_t i = 1; i < tensors.size(); ++i)
+    ASSERT_GE(tensors[i].data - tensors[i - 1].data, 20004);
+  tensors.resize(1);
+  EXPECT_THAT(free_before - runtime().free_bytes(1), AllOf(Ge(20004), Le(3 * kMiB)));
+}
+
+TEST(CudaDevice, ManySmallCopiesShareALaunch) {
+  constexpr int64_t kCount = 1000;
+  const TestRank rank(1);
+  std::vector<double> values(kCount);
+  std::iota(values.begin(), values.end(), 0);
+  rank.write(rank.source.get(), values);
+  const Box one = Box::whole({1});
+  std::vector<Copy> copies;
+  for (int64_t i = 0; i < kCount; ++i) {
+    const Memory from{rank.source.get(), View::dense(one, DType::float64, 8 * i)};
+    copies.push_back({from, {rank.target.get(), from.view}});
+    copies.push_back(
+        {from, {rank.target.get() + 8 * kCount, View::dense(one, DType::float32, 4 * i)}});
+  }
+  const Tally before = tally();
+  await(rank.device->place(copies));
+  EXPECT_EQ(tally().stream_steps - before.stream_steps, 2);
+  EXPECT_EQ(rank.read<double>(rank.target.get(), kCount), values);
+  EXPECT_THAT(rank.read<float>(rank.target.get() + 8 * kCount, kCount), ElementsAreArray(values));
+}
+
+TEST(CudaDevice, AHostBufferCanBeFilledWhileItIsPinned) {
+  const TestRank rank(1);
+  Buffer host;
+  {
+    const auto holds_up_the_pinning = lock_gpus();
+    host = rank.device->host_buffer(4 * kMiB);
+    *host = std::byte{7};
+  }
+  await(rank.device->upload(rank.target.get(), host.get(), 1));
+  EXPECT_THAT(rank.read<std::uint8_t>(rank.target.get(), 1), ElementsAre(7));
+}
+
 TEST(CudaDevice, OutOfMemoryGivesTheSizeAndARemedy) {
   const auto device = runtime().open(1, nullptr);
   EXPECT_THAT(
@@ -104,6 +158,11 @@ TEST(GpuRuntime, TellsGpusApartAndRefusesAMissingOne) {
   EXPECT_THAT([] { runtime().open(99, nullptr); }, ThrowsMessage<Error>(HasSubstr("no cuda:99")));
 }
 
+TEST(GpuRuntime, WakingAGpuLeavesTheCurrentOneAlone) {
+  runtime().wake(1).get();
+  EXPECT_EQ(current_device(), 0);
+}
+
 TEST(NcclTransport, ExchangesQueuedBeforeItIsReadyArriveInOrder) {
   TestPair pair;
   auto& [a, b] = pair;
@@ -128,21 +187,45 @@ TEST(NcclTransport, ExchangesQueuedBeforeItIsReadyArriveInOrder) {
 TEST(NcclTransport, PreparedKernelsMayRunBesideAnExchange) {
   const TestPair pair;
   const TestRank& a = pair.a;
-  const TestRank& b = pair.b;
-  a.device->prepare({{DType::float16, DType::float32}, {DType::bfloat16, DType::bfloat16}});
+  const std::vector<std::pair<DType, DType>> dtypes{{DType::float16, DType::float32},
+                                                    {DType::bfloat16, DType::bfloat16}};
+  a.device->prepare(dtypes);
   const auto send = a.transport->exchange({{1, a.source.get(), 4}}, {});
-  const auto receive = b.transport->exchange({}, {{0, b.target.get(), 4}});
-  ASSERT_TRUE(poll_until(
-      10, [&] { return !send->done() && !receive->done() && nccl_groups_in_flight(1) > 0; }));
+  await_group_in_flight(1);
   const Box box = Box::whole({2});
-  const auto copy = [&](DType from, DType to, int64_t step) {
+  const auto copy = [&](DType from, DType to, int64_t first, int64_t step) {
     return Copy{{a.source.get(), View::dense(box, from)},
-                {a.target.get(), {box, 0, {step * width(to)}, to}}};
+                {a.target.get(), {box, first * width(to), {step * width(to)}, to}}};
   };
-  await(a.device->place({copy(DType::float16, DType::float32, 1),
-                         copy(DType::float16, DType::float32, 2),
-                         copy(DType::bfloat16, DType::bfloat16, 2)}));
-  EXPECT_EQ(nccl_groups_in_flight(1), 1);
+  for (const auto& [from, to] : dtypes) {
+    std::vector<Copy> batch;
+    for (int64_t first = 0; first < 32; ++first) {
+      await(a.device->place({copy(from, to, first, 1)}),
+            a.device->place({copy(from, to, first, 2)}));
+      batch.push_back(copy(from, to, 2 * first, 1));
+    }
+    await(a.device->place(batch));
+  }
+  EXPECT_FALSE(send->done());
+}
+
+TEST(NcclTransport, ItsBuffersStaySmallInAJobOfAnySize) {
+  for (const int size : {2, 3, 4, 5, 6, 8, 16, 256}) {
+    // The stand-in ends the process otherwise.
+    const auto transport = runtime().connect(1, runtime().new_nccl_id(), 0, size);
+    EXPECT_THAT(std::string(transport->own_work()), HasSubstr("starting NCCL"));
+    EXPECT_TRUE(transport->abandon());
+  }
+}
+
+TEST(NcclTransport, AShutdownDoesNotWaitForAPeerThatStandsStill) {
+  const TestPair pair;
+  const auto& [a, b] = pair;
+  await(a.transport->exchange({{1, a.source.get(), 4}}, {}),
+        b.transport->exchange({}, {{0, b.target.get(), 4}}));
+  EXPECT_EQ(a.transport->own_work(), "");
+  a.transport->finish();
+  EXPECT_TRUE(a.transport->abandon());
 }
 
 TEST(NcclTransport, ALostPeerIsAnErrorAndAbandonFreesTheBuffers) {
@@ -158,19 +241,24 @@ TEST(NcclTransport, ALostPeerIsAnErrorAndAbandonFreesTheBuffers) {
   EXPECT_THAT(a.read<std::byte>(a.target.get(), 4), Each(kPoison));
 }
 
-TEST(NcclTransport, ABorrowedCommunicatorIsCheckedAndLeftToItsOwner) {
-  ncclUniqueId id{};
-  ncclGetUniqueId(&id);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+/// Rank 0's communicator is the caller's, and blocks, as NCCL's do by default.
+class BorrowedCommunicator : public testing::Test {
+ protected:
+  BorrowedCommunicator() {
+    ncclUniqueId id{};
+    ncclGetUniqueId(&id);
+    b.transport = runtime().connect(1, {id.internal, sizeof id.internal}, 1, 2);
+    ncclCommInitRank(&comm, 2, id, 0);
+  }
+
+  TestRank a{0};
+  TestRank b{1};
   ncclComm_t comm = nullptr;
-  ncclCommInitRankConfig(&comm, 2, id, 0, &config);
+};
+
+TEST_F(BorrowedCommunicator, IsCheckedAndLeftToItsOwner) {
   EXPECT_THAT([&] { runtime().borrow(0, comm, 1, 2); },
               ThrowsMessage<Error>(HasSubstr("is rank 0 of 2 on cuda:0")));
-
-  TestRank a(0);
-  TestRank b(1);
-  b.transport = runtime().connect(1, {id.internal, sizeof id.internal}, 1, 2);
   for (const int value : {1, 2}) {
     a.transport = runtime().borrow(0, comm, 0, 2);
     a.write<int>(a.source.get(), {value});
@@ -180,6 +268,17 @@ TEST(NcclTransport, ABorrowedCommunicatorIsCheckedAndLeftToItsOwner) {
     EXPECT_THAT(b.read<int>(b.target.get(), 1), ElementsAre(value));
   }
   ncclCommAbort(comm);
+}
+
+TEST_F(BorrowedCommunicator, BlocksNoCallerWhenAPeerNeverComes) {
+  a.transport = runtime().borrow(0, comm, 0, 2);
+  const auto stranded = a.transport->exchange({{1, a.source.get(), 4}}, {});
+  await_group_in_flight(0);
+  EXPECT_FALSE(stranded->done());
+  EXPECT_FALSE(a.transport->abandon());
+
+  ncclCommAbort(comm);
+  EXPECT_TRUE(poll_until(10, [&] { return a.transport->abandon(); }));
 }
 
 }  // namespace

@@ -58,9 +58,7 @@ Block& block_to_free(Blocks& blocks, const void* address, std::string_view kind)
   const auto entry = blocks.find(number(address));
   if (entry == blocks.end() || entry->second->freed) misuse("freed what is not a ", kind, " block");
   if (entry->second.use_count() > 1) misuse(kind, " memory was freed while queued work uses it");
-  if (nccl_groups_in_flight(entry->second->device) > 0) {
-    misuse(kind, " memory was freed while an NCCL group is in flight, which can deadlock");
-  }
+  require_no_nccl_group(entry->second->device, kind, " memory was freed");
   return *entry->second;
 }
 
@@ -76,6 +74,7 @@ std::span<std::byte> Region::bytes() const {
 int64_t free_device_bytes() { return gpu_capacity() - memories().used[current_device()]; }
 
 std::byte* allocate_on_device(int64_t bytes) {
+  require_no_nccl_group(current_device(), "device memory was allocated");
   if (bytes > free_device_bytes()) return nullptr;
   // Never unmapped, so a stale pointer cannot come to mean another block.
   void* address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -99,6 +98,7 @@ void free_on_device(std::byte* address) {
 }
 
 void pin(void* address, int64_t bytes) {
+  require_no_nccl_group(current_device(), "memory was pinned");
   auto block =
       std::make_shared<Block>(Block{current_device(), bytes, static_cast<std::byte*>(address)});
   if (!memories().pinned.emplace(number(address), block).second) misuse("memory was pinned twice");

@@ -24,6 +24,7 @@ void strand(TestRank& a, TestRank& b) {
   await(a.transport->exchange({{1, a.source.get(), 4}}, {}),
         b.transport->exchange({}, {{0, b.target.get(), 4}}));
   a.transport->exchange({{1, a.source.get(), 4}}, {});
+  await_group_in_flight(1);
 }
 
 /// The sizes go from `a` to `b`.
@@ -45,6 +46,7 @@ ncclComm_t start_communicator(ncclComm_t* other) {
   ncclGetUniqueId(&id);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  config.maxCTAs = 1;
   ncclComm_t comm = nullptr;
   cudaSetDevice(1);
   ncclCommInitRankConfig(&comm, 2, id, 0, &config);
@@ -130,10 +132,27 @@ TEST(MisuseDeathTest, WhatCanWaitOnABlockedNcclKernel) {
     strand(a, b);
     a.host.reset();
   });
+  expect_misuse("allocated while an NCCL group is in flight", [](TestRank& a, TestRank& b) {
+    strand(a, b);
+    a.device->device_buffer(4);
+  });
+  expect_misuse("pinned while an NCCL group is in flight", [](TestRank& a, TestRank& b) {
+    strand(a, b);
+    a.device->host_buffer(4);
+  });
   expect_misuse("float64 to bfloat16 first ran while an NCCL group", [](TestRank& a, TestRank& b) {
     strand(a, b);
     a.device->place({{{a.source.get(), View::dense(Box::whole({1}), DType::float64)},
                       {a.target.get(), View::dense(Box::whole({1}), DType::bfloat16)}}});
+  });
+}
+
+TEST(MisuseDeathTest, NcclsDefaultChannels) {
+  expect_misuse("would take 2688 MiB", [](TestRank&, TestRank&) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclComm_t comm = nullptr;
+    ncclCommInitRankConfig(&comm, 8, {}, 0, &config);
   });
 }
 

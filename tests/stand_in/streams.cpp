@@ -3,11 +3,10 @@
 #include <map>
 #include <utility>
 
-#include "misuse.h"
-
 void CUstream_st::push(std::function<bool()> step) {
   work.push_back(std::move(step));
   ++queued;
+  ++tpload::stand_in::tally().stream_steps;
   polls = 0;
 }
 
@@ -34,6 +33,11 @@ int& current_device() {
 int& nccl_groups_in_flight(int device) {
   static auto& groups = *new std::map<int, int>;
   return groups[device];
+}
+
+Tally& tally() {
+  static Tally counts;
+  return counts;
 }
 
 // Streams are never freed: a destroyed one still holds on to the memory of its unfinished work.

@@ -7,6 +7,8 @@
 #include <functional>
 #include <mutex>
 
+#include "misuse.h"
+
 /// Work waits here until something polls for it, so that a missing wait gives wrong bytes.
 struct CUstream_st {
   int device = 0;
@@ -34,6 +36,20 @@ int& current_device();
 
 /// Launched on a device and not yet finished.
 int& nccl_groups_in_flight(int device);
+
+/// For what may wait until the whole GPU is idle.
+template <class... Parts>
+void require_no_nccl_group(int device, const Parts&... what) {
+  if (nccl_groups_in_flight(device) > 0)
+    misuse(what..., " while an NCCL group is in flight, which can deadlock");
+}
+
+/// The calls that would cost a real GPU's host thread microseconds each, or more.
+struct Tally {
+  std::int64_t allocations = 0;
+  std::int64_t stream_steps = 0;
+};
+Tally& tally();
 
 cudaStream_t new_stream();
 

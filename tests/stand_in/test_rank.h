@@ -9,6 +9,7 @@
 #include "core/errors.h"
 #include "core/poll_until.h"
 #include "device/gpu_runtime.h"
+#include "streams.h"
 #include "transport/transport.h"
 
 namespace tpload::stand_in {
@@ -20,6 +21,15 @@ template <class... Work>
 void await(const Work&... work) {
   const auto all_done = [&] { return (int{is_done(work)} + ...) == sizeof...(work); };
   if (!poll_until(10, all_done)) throw failure("the work never ended");
+}
+
+/// NCCL's thread launches a group some time after it is submitted.
+inline void await_group_in_flight(int device) {
+  const auto launched = [&] {
+    const auto lock = lock_gpus();
+    return nccl_groups_in_flight(device) > 0;
+  };
+  if (!poll_until(10, launched)) throw failure("no group was launched");
 }
 
 /// One GPU with some staging. The tests drive several of these from one process.

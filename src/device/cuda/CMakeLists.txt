@@ -45,7 +45,9 @@ endif()
 
 # All but the file that uses LibTorch. The tests link these same objects to a stand-in.
 add_library(tpload_cuda_objects OBJECT EXCLUDE_FROM_ALL
-  cuda_device.cpp cuda_gpu_runtime.cpp handles.cpp ../../transport/nccl/nccl_transport.cpp)
+  cuda_device.cpp cuda_gpu_runtime.cpp gpu_copies.cpp gpu_memory.cpp handles.cpp
+  ../../transport/nccl/communicator.cpp ../../transport/nccl/nccl_thread.cpp
+  ../../transport/nccl/nccl_transport.cpp)
 target_include_directories(tpload_cuda_objects SYSTEM PUBLIC
   ${TPLOAD_NCCL_INCLUDE_DIR} ${TPLOAD_CUDA_INCLUDE_DIR})
 target_link_libraries(tpload_cuda_objects PUBLIC tpload_core)

@@ -3,6 +3,8 @@
 
 #include "core/errors.h"
 #include "device/cuda/cuda_device.h"
+#include "device/cuda/gpu_memory.h"
+#include "device/cuda/handles.h"
 #include "device/gpu_runtime.h"
 #include "transport/nccl/nccl_transport.h"
 
@@ -50,10 +52,15 @@ class CudaGpuRuntime final : public GpuRuntime {
     return {properties.name, format_uuid(properties.uuid), format_bus_id(properties)};
   }
 
+  std::shared_future<void> wake(int index) override {
+    // If it fails, so will the next call that needs the context, and that one says why.
+    return std::async(std::launch::async, [device = existing(index)] { cudaSetDevice(device); });
+  }
+
   int64_t free_bytes(int index) override { return free_gpu_bytes(existing(index)); }
 
   std::unique_ptr<Device> open(int index, void* caller_stream) override {
-    return std::make_unique<CudaDevice>(existing(index), static_cast<cudaStream_t>(caller_stream));
+    return make_cuda_device(existing(index), static_cast<cudaStream_t>(caller_stream));
   }
 
   std::string new_nccl_id() override { return make_nccl_id(); }

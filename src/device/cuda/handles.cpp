@@ -4,6 +4,7 @@
 
 #include "core/byte_size.h"
 #include "core/errors.h"
+#include "device/host_memory.h"
 
 namespace tpload {
 namespace {
@@ -38,13 +39,17 @@ std::string_view remedy_for(cudaError_t code) {
   }
 }
 
-Buffer touched_pages(std::size_t bytes) {
-  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc();
-  Buffer buffer(static_cast<std::byte*>(pages), [bytes](std::byte* data) { munmap(data, bytes); });
-  madvise(pages, bytes, MADV_HUGEPAGE);  // Only advice: small pages work too.
-  for (std::size_t offset = 0; offset < bytes; offset += 4 * kKiB) buffer.get()[offset] = {};
-  return buffer;
+// Registering pages that are already there is faster than cudaMallocHost.
+void pin_pages(int device, std::byte* pages, int64_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  // Outside the driver's lock, which would hold up allocation. It changes no byte, and may fail.
+  madvise(pages, bytes, MADV_POPULATE_WRITE);
+#endif
+  const DeviceGuard guard(device);
+  const cudaError_t code = forgotten(cudaHostRegister(pages, bytes, cudaHostRegisterDefault));
+  if (code == cudaSuccess) return;
+  throw failure("cannot pin ", format_byte_size(bytes),
+                " of host memory: ", cudaGetErrorString(code), "; lower --staging");
 }
 
 }  // namespace
@@ -98,19 +103,18 @@ bool Stream::is_idle() const noexcept {
          cudaErrorNotReady;
 }
 
-// Registering pages that are already touched is faster than cudaMallocHost.
-Buffer pinned_buffer(int device, int64_t bytes) {
-  if (bytes == 0) return {};
-  const Buffer pages = touched_pages(bytes);
-  const DeviceGuard guard(device);
-  const cudaError_t code = forgotten(cudaHostRegister(pages.get(), bytes, cudaHostRegisterDefault));
-  if (code != cudaSuccess) {
-    throw failure("cannot pin ", format_byte_size(bytes),
-                  " of host memory: ", cudaGetErrorString(code), "; lower --staging");
-  }
-  return {pages.get(), [device, pages](std::byte* data) {
-            call_without_throwing(device, [&] { return cudaHostUnregister(data); });
-          }};
+PinnedBuffer start_pinning(int device, int64_t bytes) {
+  const Buffer pages = map_host_memory(bytes);
+  const std::shared_future<void> pinned =
+      std::async(std::launch::async, pin_pages, device, pages.get(), bytes);
+  const auto unpin = [device, pages, pinned](std::byte* data) {
+    call_without_throwing(device, [&] {
+      pinned.get();  // Throws if there is nothing to undo.
+      return cudaHostUnregister(data);
+    });
+    pinned.wait();  // The pages outlive the thread, whatever has failed.
+  };
+  return {{pages.get(), unpin}, pinned};
 }
 
 }  // namespace tpload

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <future>
 #include <string_view>
 
 #include "device/cuda/tensor_ops.h"
@@ -66,7 +67,13 @@ class Stream {
   cudaStream_t stream_ = nullptr;
 };
 
-/// Page-aligned host memory that `device` can copy from and to asynchronously.
-Buffer pinned_buffer(int device, int64_t bytes);
+/// Page-aligned host memory, which the host may use at once.
+struct PinnedBuffer {
+  Buffer pages;
+  std::shared_future<void> pinned;  ///< From then on, a GPU can copy from and to it asynchronously.
+};
+
+/// A thread does the pinning.
+PinnedBuffer start_pinning(int device, int64_t bytes);
 
 }  // namespace tpload

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <optional>
+#include <span>
 
 #include "device/device.h"
 
@@ -22,10 +23,16 @@ cudaStream_t current_stream(int device);
 /// Empty if the GPU's memory has run out. Work queued on `current_stream` may still use the block.
 std::optional<Allocation> allocate(int device, const TensorType& type);
 
+/// A tensor with a storage of its own, which lies in `block` and keeps all of that alive.
+Allocation part_of(int device, const Allocation& block, int64_t offset, const TensorType& type);
+
 /// Held by the allocator, but by no tensor.
 int64_t cached_bytes(int device);
 
 /// Queues a strided copy, with a cast if the dtypes differ. Elements are aligned to their width.
 void copy(int device, const Memory& from, const Memory& to, cudaStream_t stream);
+
+/// The same for dense copies that all have one pair of dtypes; dozens share each kernel launch.
+void copy_together(int device, std::span<const Copy> copies, cudaStream_t stream);
 
 }  // namespace tpload::tensor_ops

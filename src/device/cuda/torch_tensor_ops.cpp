@@ -1,4 +1,5 @@
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -20,17 +21,20 @@ at::TensorOptions options_for(int device, DType dtype) {
 
 at::IntArrayRef as_array(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
+/// `maker` has the address and the shape.
+at::Tensor make_on(int device, DType dtype, at::TensorMaker& maker) {
+  const at::TensorOptions options = options_for(device, dtype);
+  // Naming the device saves a query of the driver for each pointer.
+  return maker.options(options).target_device(options.device()).make_tensor();
+}
+
 at::Tensor borrowed_tensor(int device, const Memory& memory) {
   Dims strides;
   for (const int64_t bytes : memory.view.strides)
     strides.push_back(bytes / width(memory.view.dtype));
-  const at::TensorOptions options = options_for(device, memory.view.dtype);
-  // Naming the device saves a query of the driver for each pointer.
-  return at::for_blob(memory.data(), as_array(memory.view.box.shape))
-      .strides(as_array(strides))
-      .options(options)
-      .target_device(options.device())
-      .make_tensor();
+  return make_on(
+      device, memory.view.dtype,
+      at::for_blob(memory.data(), as_array(memory.view.box.shape)).strides(as_array(strides)));
 }
 
 /// Torch's own messages end in a long backtrace.
@@ -41,6 +45,16 @@ auto call_torch(int device, const Work& work) {
   } catch (const c10::Error& error) {
     throw failure("cuda:", device, ": ", error.what_without_backtrace());
   }
+}
+
+/// Torch queues its kernels on the thread's current stream.
+template <class Work>
+void call_torch_on(int device, cudaStream_t stream, const Work& work) {
+  call_torch(device, [&] {
+    const c10::cuda::CUDAStreamGuard guard(
+        c10::cuda::getStreamFromExternal(stream, torch_index(device)));
+    work();
+  });
 }
 
 }  // namespace
@@ -75,6 +89,15 @@ std::optional<Allocation> allocate(int device, const TensorType& type) {
   });
 }
 
+Allocation part_of(int device, const Allocation& block, int64_t offset, const TensorType& type) {
+  return call_torch(device, [&] {
+    std::byte* const data = block.data + offset;
+    const auto keeper = [owner = block.owner](void* /*data*/) {};
+    return Allocation{data, make_on(device, type.dtype,
+                                    at::for_blob(data, as_array(type.shape)).deleter(keeper))};
+  });
+}
+
 int64_t cached_bytes(int device) {
   return call_torch(device, [&]() -> int64_t {
     auto* allocator = c10::cuda::CUDACachingAllocator::get();
@@ -86,10 +109,22 @@ int64_t cached_bytes(int device) {
 }
 
 void copy(int device, const Memory& from, const Memory& to, cudaStream_t stream) {
-  call_torch(device, [&] {
-    const c10::cuda::CUDAStreamGuard guard(
-        c10::cuda::getStreamFromExternal(stream, torch_index(device)));
+  call_torch_on(device, stream, [&] {
     borrowed_tensor(device, to).copy_(borrowed_tensor(device, from), /*non_blocking=*/true);
+  });
+}
+
+void copy_together(int device, std::span<const Copy> copies, cudaStream_t stream) {
+  call_torch_on(device, stream, [&] {
+    std::vector<at::Tensor> sources;
+    std::vector<at::Tensor> targets;
+    sources.reserve(copies.size());
+    targets.reserve(copies.size());
+    for (const Copy& each : copies) {
+      sources.push_back(borrowed_tensor(device, each.from));
+      targets.push_back(borrowed_tensor(device, each.to));
+    }
+    at::_foreach_copy_(targets, sources, /*non_blocking=*/true);
   });
 }
 
