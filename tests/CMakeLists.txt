@@ -1,5 +1,6 @@
 find_package(GTest REQUIRED)
 
+add_subdirectory(cluster)
 add_subdirectory(mpi)
 foreach(folder unit faults verify api stand_in)
   add_subdirectory(${folder})

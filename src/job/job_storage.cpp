@@ -1,6 +1,7 @@
 #include "job/job_storage.h"
 
 #include <filesystem>
+#include <set>
 
 #include "core/errors.h"
 #include "core/wire.h"
@@ -39,28 +40,64 @@ Reading read_copy(const std::string& path, const Storage::Parser& parser, bool c
   return reading;
 }
 
-void merge_names(std::vector<std::string>& all, const std::vector<std::string>& more) {
-  std::vector<std::string> merged;
-  std::set_union(all.begin(), all.end(), more.begin(), more.end(), std::back_inserter(merged),
-                 natural_less);
-  all = std::move(merged);
+/// What the ranks said, with each different text once: on shared storage, all sites say the same.
+struct Answers {
+  std::vector<std::string> texts;  ///< In the order of the first rank that gave each.
+  std::vector<int> text_of;        ///< By rank.
+};
+
+Answers gather_distinct(Job& job, std::string mine) {
+  Answers answers;
+  std::map<std::string, int> known;
+  std::vector<int> speakers;
+  const std::vector<std::string> hashes = job.all_gather(to_wire(hash_bytes(mine)));
+  answers.text_of.reserve(hashes.size());
+  for (int rank = 0; rank < job.size(); ++rank) {
+    const auto [text, fresh] = known.try_emplace(hashes[rank], static_cast<int>(speakers.size()));
+    if (fresh) speakers.push_back(rank);
+    answers.text_of.push_back(text->second);
+  }
+  const bool speaks = std::ranges::binary_search(speakers, job.rank());
+  std::vector<std::string> by_rank = job.all_gather(speaks ? std::move(mine) : "");
+  answers.texts.reserve(speakers.size());
+  for (const int rank : speakers) answers.texts.push_back(std::move(by_rank[rank]));
+  return answers;
 }
+
+/// A file that a site finds.
+struct Sighting {
+  std::size_t file = 0;
+  Stamp stamp;
+
+  auto fields() { return std::tie(file, stamp); }
+};
+
+/// One rank's share of its site's probing: the files `first`, `first + step` and so on.
+struct Probing {
+  std::size_t first = 0;
+  std::size_t step = 1;
+  std::vector<Access> accesses;
+
+  auto fields() { return std::tie(first, step, accesses); }
+};
 
 }  // namespace
 
-/// A file as one site finds it.
-struct JobStorage::Sighting {
-  std::string error;
+/// Sites that find the same stamp share one copy of a file.
+struct JobStorage::FileCopy {
   Stamp stamp;
-
-  auto fields() { return std::tie(error, stamp); }
+  int parser = 0;  ///< The rank that reads its header.
+  std::vector<int> groups;
 };
 
-/// Sites that find the same stamp share one copy of a file.
-struct JobStorage::Copy {
-  Stamp stamp;
-  std::vector<int> ranks;
-  int parser = 0;
+/// Who finds which of some files. A group is the ranks of all the sites that find the same.
+struct JobStorage::Survey {
+  std::vector<std::vector<int>> groups;
+  int own_group = 0;
+  std::vector<std::vector<FileCopy>> copies;  ///< By file.
+  std::vector<std::string> why_missing;       ///< By file, at this site; only its leader knows.
+
+  int first_rank(const FileCopy& copy) const { return groups[copy.groups.front()].front(); }
 };
 
 JobStorage::JobStorage(Job& job, std::string own_path) : job_(job), own_path_(std::move(own_path)) {
@@ -92,133 +129,154 @@ std::string JobStorage::local_path(const std::string& path) const {
 }
 
 Entry JobStorage::look(const std::string& path) {
-  const std::string own = leads_site() ? to_wire(LocalStorage().look(local_path(path))) : "";
-  return from_wire<Entry>(job_.reduce(own, [&](const std::vector<std::string>& by_rank) {
-    auto merged = from_wire<Entry>(by_rank.front());
-    for (const std::vector<int>& ranks : sites_) {
-      const auto entry = from_wire<Entry>(by_rank[ranks.front()]);
-      merged.kind = std::max(merged.kind, entry.kind);
-      merge_names(merged.files, entry.files);
-      merge_names(merged.folders, entry.folders);
-    }
-    return to_wire(merged);
-  }));
+  const Answers answers =
+      gather_distinct(job_, leads_site() ? to_wire(LocalStorage().look(local_path(path))) : "");
+  auto merged = from_wire<Entry>(answers.texts.front());
+  using Names = std::set<std::string, decltype(&natural_less)>;
+  Names files(natural_less);
+  Names folders(natural_less);
+  for (const std::string& text : answers.texts) {
+    if (text.empty()) continue;
+    const auto entry = from_wire<Entry>(text);
+    merged.kind = std::max(merged.kind, entry.kind);
+    files.insert(entry.files.begin(), entry.files.end());
+    folders.insert(entry.folders.begin(), entry.folders.end());
+  }
+  merged.files.assign(files.begin(), files.end());
+  merged.folders.assign(folders.begin(), folders.end());
+  return merged;
 }
 
-std::vector<std::vector<JobStorage::Sighting>> JobStorage::sight(
-    const std::vector<std::string>& paths) {
-  std::vector<Sighting> own(leads_site() ? paths.size() : 0);
-  for (std::size_t file = 0; file < own.size(); ++file) {
+JobStorage::Survey JobStorage::survey(const std::vector<std::string>& paths) {
+  Survey found;
+  found.why_missing.resize(leads_site() ? paths.size() : 0);
+  std::vector<Sighting> own;
+  for (std::size_t file = 0; file < found.why_missing.size(); ++file) {
     try {
-      own[file].stamp = stamp_of(local_path(paths[file]));
+      own.push_back({file, stamp_of(local_path(paths[file]))});
     } catch (const Error& error) {
-      own[file].error = error.what();
+      found.why_missing[file] = error.what();
+    }
+    job_.poll(0, true, "looking for files");
+  }
+  const Answers answers = gather_distinct(job_, to_wire(own));
+  found.groups.resize(answers.texts.size());
+  for (const std::vector<int>& ranks : sites_)
+    std::ranges::copy(ranks, std::back_inserter(found.groups[answers.text_of[ranks.front()]]));
+  found.own_group = answers.text_of[sites_[site_].front()];
+
+  found.copies.resize(paths.size());
+  std::map<std::pair<std::size_t, Stamp>, std::size_t> copy_of;
+  for (int group = 0; group < std::ssize(found.groups); ++group) {
+    const std::vector<int>& ranks = found.groups[group];
+    for (const auto& [file, stamp] : from_wire<std::vector<Sighting>>(answers.texts[group])) {
+      std::vector<FileCopy>& copies = found.copies[file];
+      const auto [copy, fresh] = copy_of.try_emplace({file, stamp}, copies.size());
+      if (fresh) copies.push_back({stamp, ranks[file % ranks.size()]});
+      copies[copy->second].groups.push_back(group);
     }
   }
-  const std::vector<std::string> by_rank = job_.all_gather(to_wire(own));
-  std::vector<std::vector<Sighting>> by_site;
-  by_site.reserve(sites_.size());
-  for (const auto& ranks : sites_)
-    by_site.push_back(from_wire<std::vector<Sighting>>(by_rank[ranks.front()]));
-  return by_site;
+  return found;
 }
 
-std::vector<JobStorage::Copy> JobStorage::find_copies(
-    const std::vector<std::vector<Sighting>>& by_site, std::size_t file) const {
-  std::vector<Copy> copies;
-  for (std::size_t site = 0; site < sites_.size(); ++site) {
-    const Sighting& seen = by_site[site][file];
-    if (!seen.error.empty()) continue;
-    auto copy = std::ranges::find(copies, seen.stamp, &Copy::stamp);
-    if (copy == copies.end()) copy = copies.insert(copy, {seen.stamp});
-    copy->ranks.insert(copy->ranks.end(), sites_[site].begin(), sites_[site].end());
-  }
-  for (Copy& copy : copies) copy.parser = copy.ranks[file % copy.ranks.size()];
-  return copies;
-}
-
-void JobStorage::remember(const std::string& path, const std::vector<Copy>& copies) {
+void JobStorage::remember(const std::string& path, const Survey& found, std::size_t file) {
   Location& location = locations_[path] = {local_path(path)};
-  for (const Copy& copy : copies) {
-    if (std::ranges::count(copy.ranks, job_.rank()) > 0) location.stamp = copy.stamp;
-    location.readers.insert(location.readers.end(), copy.ranks.begin(), copy.ranks.end());
+  std::vector<int> groups;
+  int64_t readers = 0;
+  for (const FileCopy& copy : found.copies[file]) {
+    for (const int group : copy.groups) {
+      if (group == found.own_group) location.stamp = copy.stamp;
+      groups.push_back(group);
+      readers += std::ssize(found.groups[group]);
+    }
   }
-  if (std::ssize(location.readers) == job_.size()) location.readers = std::vector<int>();
+  if (readers == job_.size()) return;
+  for (const int group : groups)
+    std::ranges::copy(found.groups[group], std::back_inserter(location.readers));
   std::ranges::sort(location.readers);
+}
+
+bool JobStorage::sees(const std::string& path) const {
+  const std::vector<int>& readers = locations_.at(path).readers;
+  return readers.empty() || std::ranges::binary_search(readers, job_.rank());
 }
 
 std::vector<Parsed> JobStorage::parse_each(const std::vector<std::string>& paths,
                                            const Parser& parser) {
-  const auto by_site = sight(paths);
-  std::vector<std::vector<Copy>> copies;
+  const Survey found = survey(paths);
   std::vector<Reading> own;
   for (std::size_t file = 0; file < paths.size(); ++file) {
-    const std::vector<Copy>& found = copies.emplace_back(find_copies(by_site, file));
-    remember(paths[file], found);
-    if (std::ranges::count(found, job_.rank(), &Copy::parser) == 0) continue;
-    own.push_back(read_copy(local_path(paths[file]), parser, found.size() > 1));
-    if (found.front().parser != job_.rank()) own.back().parsed.result.clear();
+    remember(paths[file], found, file);
+    const std::vector<FileCopy>& copies = found.copies[file];
+    if (std::ranges::count(copies, job_.rank(), &FileCopy::parser) == 0) continue;
+    own.push_back(read_copy(local_path(paths[file]), parser, copies.size() > 1));
+    if (copies.front().parser != job_.rank()) own.back().parsed.result.clear();
     job_.poll(0, true, "reading headers");
   }
+  return from_wire<std::vector<Parsed>>(job_.reduce(
+      to_wire(own),
+      [&](const std::vector<std::string>& by_rank) { return combine_readings(found, by_rank); }));
+}
 
-  const auto combine = [&](const std::vector<std::string>& by_rank) {
-    std::vector<std::vector<Reading>> readings;
-    readings.reserve(by_rank.size());
-    for (const std::string& bytes : by_rank)
-      readings.push_back(from_wire<std::vector<Reading>>(bytes));
-    std::vector<std::size_t> taken(by_rank.size(), 0);
-    std::vector<Parsed> all(paths.size());
-    for (std::size_t file = 0; file < paths.size(); ++file) {
-      Parsed& parsed = all[file];
-      if (copies[file].empty()) {
-        parsed.error =
-            by_site[0][file].error + (sites_.size() > 1 ? " (no host of the job has it)" : "");
-      }
-      std::uint64_t fingerprint = 0;
-      for (const Copy& copy : copies[file]) {
-        Reading& reading = readings[copy.parser][taken[copy.parser]++];
-        const std::string holder = job_.describe(copy.ranks.front());
-        if (!parsed.error.empty()) continue;
-        if (!reading.parsed.error.empty()) {
-          parsed.error =
-              (copies[file].size() > 1 ? "the copy of " + holder + " " : "") + reading.parsed.error;
-        } else if (&copy == &copies[file].front()) {
-          parsed = std::move(reading.parsed);
-          fingerprint = reading.fingerprint;
-        } else if (reading.fingerprint != fingerprint) {
-          parsed.error = cat("differs between ", job_.describe(copies[file].front().ranks.front()),
-                             " and ", holder, "; copy the same revision to every host");
-        }
+/// On rank 0: each file's first copy counts, once all the others are found to be like it.
+std::string JobStorage::combine_readings(const Survey& found,
+                                         const std::vector<std::string>& by_rank) const {
+  std::vector<std::vector<Reading>> readings;
+  readings.reserve(by_rank.size());
+  for (const std::string& bytes : by_rank)
+    readings.push_back(from_wire<std::vector<Reading>>(bytes));
+  std::vector<std::size_t> taken(by_rank.size(), 0);
+  std::vector<Parsed> all(found.copies.size());
+  const auto holder = [&](const FileCopy& copy) { return job_.describe(found.first_rank(copy)); };
+  for (std::size_t file = 0; file < all.size(); ++file) {
+    const std::vector<FileCopy>& copies = found.copies[file];
+    Parsed& parsed = all[file];
+    if (copies.empty()) {
+      parsed.error =
+          found.why_missing[file] + (sites_.size() > 1 ? " (no host of the job has it)" : "");
+    }
+    std::uint64_t fingerprint = 0;
+    for (const FileCopy& copy : copies) {
+      Reading& reading = readings[copy.parser][taken[copy.parser]++];
+      if (!parsed.error.empty()) continue;
+      if (!reading.parsed.error.empty()) {
+        const bool shared = copies.size() == 1 && found.groups[copy.groups.front()].size() ==
+                                                      static_cast<std::size_t>(job_.size());
+        parsed.error = (shared ? "" : "the copy of " + holder(copy) + " ") + reading.parsed.error;
+      } else if (&copy == &copies.front()) {
+        parsed = std::move(reading.parsed);
+        fingerprint = reading.fingerprint;
+      } else if (reading.fingerprint != fingerprint) {
+        parsed.error = cat("differs between ", holder(copies.front()), " and ", holder(copy),
+                           "; copy the same revision to every host");
       }
     }
-    return to_wire(all);
-  };
-  return from_wire<std::vector<Parsed>>(job_.reduce(to_wire(own), combine));
+  }
+  return to_wire(all);
 }
 
 std::vector<JobStorage::Probed> JobStorage::probe(const std::vector<std::string>& paths) {
   // The ranks of a site share its page cache, and so share out the probing.
-  const auto prober = [](const std::vector<int>& ranks, std::size_t file) {
-    return ranks[file % ranks.size()];
-  };
-  std::string own;
-  for (std::size_t file = 0; file < paths.size(); ++file) {
-    if (prober(sites_[site_], file) != job_.rank()) continue;
-    const Location& location = locations_.at(paths[file]);
-    const bool visible =
-        location.readers.empty() || std::ranges::binary_search(location.readers, job_.rank());
-    const auto probe_file = [&] { return probe_access(File(location.path)); };
-    own.push_back(
-        static_cast<char>(visible ? within(printable(location.path), probe_file) : Access::cached));
+  const std::vector<int>& site = sites_[site_];
+  Probing own{static_cast<std::size_t>(std::ranges::find(site, job_.rank()) - site.begin()),
+              site.size()};
+  for (std::size_t file = own.first; file < paths.size(); file += own.step) {
+    const std::string& path = locations_.at(paths[file]).path;
+    const auto probe_file = [&] { return probe_access(File(path)); };
+    own.accesses.push_back(sees(paths[file]) ? within(printable(path), probe_file)
+                                             : Access::cached);
+    job_.poll(0, true, "probing the storage");
   }
-  const std::vector<std::string> by_rank = job_.all_gather(own);
+  const Answers answers = gather_distinct(job_, to_wire(own));
+  std::vector<bool> from_this_site(answers.texts.size());
+  for (const int rank : site) from_this_site[answers.text_of[rank]] = true;
   std::vector<Probed> all(paths.size());
-  for (std::size_t site = 0; site < sites_.size(); ++site) {
-    for (std::size_t file = 0; file < paths.size(); ++file) {
-      const auto access =
-          static_cast<Access>(by_rank[prober(sites_[site], file)][file / sites_[site].size()]);
-      if (site == site_) all[file].access = access;
-      all[file].cached_everywhere &= access == Access::cached;
+  for (std::size_t text = 0; text < answers.texts.size(); ++text) {
+    const auto probing = from_wire<Probing>(answers.texts[text]);
+    for (std::size_t i = 0; i < probing.accesses.size(); ++i) {
+      Probed& probed = all[probing.first + i * probing.step];
+      if (from_this_site[text]) probed.access = probing.accesses[i];
+      probed.cached_everywhere &= probing.accesses[i] == Access::cached;
     }
   }
   return all;

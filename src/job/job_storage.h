@@ -21,6 +21,9 @@ class JobStorage final : public Storage {
                                  const Parser& parser) override;
   Location locate(const std::string& path) const override { return locations_.at(path); }
 
+  /// Whether this rank can see a parsed file.
+  bool sees(const std::string& path) const;
+
   /// How each parsed file is best read: here, and whether it is in memory at every site.
   struct Probed {
     Access access = Access::cached;
@@ -31,15 +34,14 @@ class JobStorage final : public Storage {
   std::vector<Probed> probe(const std::vector<std::string>& paths);
 
  private:
-  struct Sighting;
-  struct Copy;
+  struct FileCopy;
+  struct Survey;
 
   std::string local_path(const std::string& path) const;
   bool leads_site() const { return sites_[site_].front() == job_.rank(); }
-  std::vector<std::vector<Sighting>> sight(const std::vector<std::string>& paths);
-  std::vector<Copy> find_copies(const std::vector<std::vector<Sighting>>& by_site,
-                                std::size_t file) const;
-  void remember(const std::string& path, const std::vector<Copy>& copies);
+  Survey survey(const std::vector<std::string>& paths);
+  void remember(const std::string& path, const Survey& found, std::size_t file);
+  std::string combine_readings(const Survey& found, const std::vector<std::string>& by_rank) const;
 
   Job& job_;
   std::string own_path_;

@@ -1,0 +1,81 @@
+// Preloaded into a rank, this shows the tests what it does, and plays a machine that they lack.
+//
+//   SPY_LOG    gets a line for each read, each madvise and the exit, with the thread's CPUs
+//   SPY_ROOT   its files stand in for those at the same paths under /sys and /proc
+//   SPY_DELAY  milliseconds that each read waits, and SPY_MUTE a path whose stat never returns
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+
+namespace {
+
+template <class Function>
+Function* real(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+std::string own_cpus() {
+  cpu_set_t mask;
+  sched_getaffinity(0, sizeof mask, &mask);
+  std::string list;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) list += (list.empty() ? "" : ",") + std::to_string(cpu);
+  }
+  return list;
+}
+
+void log_event(const char* event, long offset = 0, long bytes = 0, const std::string& path = "-") {
+  static const char* const log_path = std::getenv("SPY_LOG");
+  if (log_path == nullptr) return;
+  static const int log = open(log_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+  dprintf(log, "%s %d %s %ld %ld %s\n", event, gettid() == getpid() ? 1 : 0, own_cpus().c_str(),
+          offset, bytes, path.c_str());
+}
+
+std::string stand_in_for(const std::string& path) {
+  const char* root = std::getenv("SPY_ROOT");
+  if (root == nullptr || !(path.starts_with("/sys/") || path.starts_with("/proc/"))) return path;
+  return access((root + path).c_str(), F_OK) == 0 ? root + path : path;
+}
+
+[[gnu::destructor]] void log_exit() { log_event("exit"); }
+
+}  // namespace
+
+extern "C" ssize_t pread(int descriptor, void* buffer, size_t bytes, off_t offset) {
+  static auto* const next = real<decltype(pread)>("pread");
+  if (const char* delay = std::getenv("SPY_DELAY")) usleep(1000 * std::atoi(delay));
+  std::error_code ignored;
+  const std::string path =
+      std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(descriptor), ignored);
+  log_event("read", offset, static_cast<long>(bytes), path);
+  return next(descriptor, buffer, bytes, offset);
+}
+
+extern "C" int madvise(void* address, size_t bytes, int advice) noexcept {
+  static auto* const next = real<decltype(madvise)>("madvise");
+  log_event("madvise", advice, static_cast<long>(bytes));
+  return next(address, bytes, advice);
+}
+
+// What std::ifstream opens its files with.
+extern "C" FILE* fopen64(const char* path, const char* mode) {
+  static auto* const next = real<FILE*(const char*, const char*)>("fopen64");
+  return next(stand_in_for(path).c_str(), mode);
+}
+
+extern "C" int stat(const char* path, struct stat* status) noexcept {
+  static auto* const next = real<int(const char*, struct stat*)>("stat");
+  const char* mute = std::getenv("SPY_MUTE");
+  while (mute != nullptr && std::string_view(path) == mute) pause();
+  return next(stand_in_for(path).c_str(), status);
+}
