@@ -1,10 +1,13 @@
 add_sources(tpload_core
   agreement.cpp
   band_stream.cpp
+  cpus.cpp
+  equipment.cpp
   free_memory.cpp
   hardware.cpp
   inspection.cpp
   loader.cpp
+  memory_limits.cpp
   mover.cpp
   offload.cpp
   option_table.cpp

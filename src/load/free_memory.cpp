@@ -1,76 +1,30 @@
 #include "load/free_memory.h"
 
-#include <filesystem>
-#include <fstream>
-
-#include "core/text.h"
 #include "core/wire.h"
+#include "load/memory_limits.h"
 
 namespace tpload {
 namespace {
 
-constexpr int64_t kNoLimit = int64_t{1} << 60;
-
-/// The number after `key` in a file of words, or the first word if there is no key.
-std::optional<int64_t> number_in(const std::string& path, std::string_view key = {}) {
-  std::ifstream file(path);
-  std::string word;
-  for (bool found = key.empty(); file >> word; found = word == key) {
-    if (found) return parse_integer(word);
-  }
-  return std::nullopt;
-}
-
-/// The files of one version of cgroups.
-struct CgroupFiles {
-  const char* root;
-  const char* limit;
-  const char* usage;
-  const char* stat_prefix;
-};
-constexpr CgroupFiles kCgroupV1{"/sys/fs/cgroup/memory", "/memory.limit_in_bytes",
-                                "/memory.usage_in_bytes", "total_"};
-constexpr CgroupFiles kCgroupV2{"/sys/fs/cgroup", "/memory.max", "/memory.current", ""};
-
-/// The tightest limit from a group up to the root. Cached files make way, so they count as free.
-int64_t room_in_cgroup(const CgroupFiles& files, std::filesystem::path group) {
-  int64_t room = kNoLimit;
-  for (;; group = group.parent_path()) {
-    const std::string folder = files.root + group.string();
-    if (const auto limit = number_in(folder + files.limit); limit && *limit < kNoLimit) {
-      int64_t used = number_in(folder + files.usage).value_or(0);
-      for (const char* cache : {"active_file", "inactive_file"}) {
-        used -= number_in(folder + "/memory.stat", cat(files.stat_prefix, cache)).value_or(0);
-      }
-      room = std::min(room, *limit - used);
-    }
-    if (!group.has_relative_path()) return room;
-  }
-}
-
-int64_t room_in_cgroups() {
-  int64_t room = kNoLimit;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const std::vector<std::string> fields = split_text(line, ':');
-    if (fields.size() < 3 || (!fields[1].empty() && fields[1] != "memory")) continue;
-    room = std::min(room, room_in_cgroup(fields[1].empty() ? kCgroupV2 : kCgroupV1, fields[2]));
-  }
-  return room;
-}
-
-int64_t free_on_host(const Job& job, const Mesh& mesh, FreeMemory kind) {
-  int64_t sharers = 0;
+/// Collective. A limit may be this rank's own or the whole job's, so each is divided among the
+/// ranks that are under it.
+int64_t free_on_host(Job& job, const Mesh& mesh, FreeMemory kind) {
+  const std::vector<MemoryLimit> limits = memory_limits();
+  std::vector<std::uint64_t> ids;
+  ids.reserve(limits.size());
+  for (const MemoryLimit& limit : limits) ids.push_back(limit.id);
+  const std::vector<std::string> by_rank = job.all_gather(to_wire(ids));
+  std::map<std::uint64_t, int64_t> sharers;
   for (int rank = 0; rank < job.size(); ++rank) {
     const bool counts =
         kind == FreeMemory::assured || mesh.stage_of(rank) == mesh.stage_of(job.rank());
-    sharers += counts && job.host(rank) == job.host(job.rank()) ? 1 : 0;
+    if (!counts || job.host(rank) != job.host(job.rank())) continue;
+    for (const std::uint64_t id : from_wire<std::vector<std::uint64_t>>(by_rank[rank]))
+      ++sharers[id];
   }
-  const auto available = number_in("/proc/meminfo", "MemAvailable:");
-  const int64_t machine = available ? *available * kKiB : kNoLimit;
-  // A cgroup may be this rank's own, or the whole job's.
-  if (kind == FreeMemory::assured) return std::min(machine, room_in_cgroups()) / sharers;
-  return std::min(machine / sharers, room_in_cgroups());
+  int64_t least = INT64_MAX;
+  for (const MemoryLimit& limit : limits) least = std::min(least, limit.room / sharers[limit.id]);
+  return least;
 }
 
 struct Room {

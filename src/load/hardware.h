@@ -2,6 +2,7 @@
 
 #include "device/gpu_runtime.h"
 #include "job/job.h"
+#include "load/cpus.h"
 
 namespace tpload {
 
@@ -10,7 +11,8 @@ struct Hardware {
   GpuRuntime* runtime = nullptr;  ///< Null on the host path.
   int gpu = -1;
 
-  int cpus = 1;  ///< Its share of those that it may run on.
+  Cpus reader_cpus;  ///< For reader threads and pinned memory: those near its GPU, if it has one.
+  int cpus = 1;      ///< Its share of those, where ranks overlap.
   std::vector<std::string> warnings;
 };
 
