@@ -14,7 +14,8 @@ function(add_sources target)
 endfunction()
 
 # In the order in which data flows; includes never point to a later part.
-foreach(part core io device formats model checkpoint placement plan engine job load planning verify save)
+foreach(part core io device formats model checkpoint placement plan engine job load planning verify save
+             doctor)
   add_subdirectory(${part})
 endforeach()
 

@@ -4,6 +4,7 @@ set_target_properties(tpload_command PROPERTIES OUTPUT_NAME tpload UNITY_BUILD_M
 target_link_libraries(tpload_command PRIVATE tpload_core CLI11::CLI11)
 add_sources(tpload_command
   console.cpp
+  doctor.cpp
   inspect.cpp
   load.cpp
   main.cpp

@@ -18,7 +18,7 @@ void add_subcommand(CLI::App& app, const Subcommand& manual, Command& command, s
       ->add_option("CKPT", command.checkpoint,
                    "A folder, a file, an index, or a model id in the Hugging Face cache")
       ->type_name("")
-      ->required();
+      ->required(manual.needs_checkpoint);
   if (const auto& second = manual.second_argument) {
     subcommand->add_option(second->name, command.second_argument, second->help)
         ->type_name("")
@@ -46,6 +46,7 @@ void add_subcommand(CLI::App& app, const Subcommand& manual, Command& command, s
 
 void apply_settings(const SettingValues& flags, const std::string& config, Command& command) {
   const SettingValues from_file = config.empty() ? SettingValues() : read_config_file(config);
+  command.options.timeout = command.subcommand->default_timeout;
   for (const Setting& setting : settings_of(*command.subcommand)) {
     const bool flagged = flags.contains(setting.name);
     if (!flagged && !from_file.contains(setting.name)) continue;

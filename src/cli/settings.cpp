@@ -11,8 +11,6 @@
 namespace tpload {
 namespace {
 
-constexpr const char* kOutput = "Output";
-
 Setting library_setting(const OptionSpec& spec) {
   constexpr std::array kGroups{"Placement", "Device map", "Run"};
   return {
@@ -25,7 +23,7 @@ Setting library_setting(const OptionSpec& spec) {
 }
 
 Setting own_setting(const Subcommand::Option& option) {
-  return {kOutput,
+  return {option.group,
           option.name,
           option.value_name,
           option.help,
@@ -38,7 +36,7 @@ Setting own_setting(const Subcommand::Option& option) {
 }
 
 Setting progress_setting() {
-  return {kOutput,
+  return {Subcommand::Option().group,
           "progress",
           "auto|always|never",
           "Draw a progress bar (default: on a terminal)",
@@ -97,15 +95,20 @@ SettingValues parse_config(const std::string& text) {
 }  // namespace
 
 std::span<const Subcommand> subcommands() {
-  static const std::array all{inspect_subcommand(), plan_subcommand(), load_subcommand(),
-                              reshard_subcommand(), verify_subcommand()};
+  static const std::array all{inspect_subcommand(), plan_subcommand(),   load_subcommand(),
+                              reshard_subcommand(), verify_subcommand(), doctor_subcommand()};
   return all;
 }
 
 std::vector<Setting> settings_of(const Subcommand& subcommand) {
   std::vector<Setting> settings;
   for (const OptionSpec& spec : option_specs()) {
-    if (subcommand.takes(spec)) settings.push_back(library_setting(spec));
+    if (!subcommand.takes(spec)) continue;
+    Setting& setting = settings.emplace_back(library_setting(spec));
+    if (spec.name == "timeout") {
+      setting.help =
+          cat(split_text(spec.help, '(').front(), "(default: ", subcommand.default_timeout, ")");
+    }
   }
   for (const Subcommand::Option& option : subcommand.own_options)
     settings.push_back(own_setting(option));
@@ -117,9 +120,10 @@ SettingValues read_config_file(const std::string& path) {
   try {
     // It may be a pipe, such as a shell's <(...).
     std::ifstream in(path, std::ios::binary);
-    std::string text(kMiB, '\0');
+    std::string text(kMiB + 1, '\0');
     if (!in || in.read(text.data(), std::ssize(text)).bad())
       throw failure("cannot read: ", errno_text());
+    if (in.gcount() > kMiB) throw failure("is over 1 MiB, too long for a job file");
     text.resize(in.gcount());
     return parse_config(text);
   } catch (const Error& error) {

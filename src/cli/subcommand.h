@@ -9,7 +9,7 @@ namespace tpload {
 
 class Job;
 
-/// One of the things that `tpload` does. All take a checkpoint first.
+/// One of the things that `tpload` does. Each takes a checkpoint first.
 struct Subcommand {
   struct Argument {
     std::string name;
@@ -21,14 +21,17 @@ struct Subcommand {
     std::string name;
     std::string value_name;  ///< Empty for a flag.
     std::string help;
+    std::string group = "Output";  ///< Its heading in --help.
   };
 
   std::string name;
   std::string purpose;
   std::string examples;
+  bool needs_checkpoint = true;
   std::optional<Argument> second_argument;
   bool (*takes)(const OptionSpec& option) = nullptr;
   std::vector<Option> own_options;
+  double default_timeout = Options().timeout;
 
   // One of these is set. Only a job starts MPI.
   void (*run_alone)(const Command& command) = nullptr;
@@ -40,6 +43,7 @@ Subcommand plan_subcommand();
 Subcommand load_subcommand();
 Subcommand reshard_subcommand();
 Subcommand verify_subcommand();
+Subcommand doctor_subcommand();
 
 std::span<const Subcommand> subcommands();
 

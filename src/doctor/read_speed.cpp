@@ -1,0 +1,66 @@
+#include "doctor/read_speed.h"
+
+#include <atomic>
+
+#include "core/clock.h"
+#include "core/errors.h"
+#include "device/host_memory.h"
+#include "device/worker_pool.h"
+#include "io/file.h"
+
+namespace tpload {
+namespace {
+
+constexpr int kReaders = 8;
+constexpr int64_t kReadBytes = 4 * kMiB;
+
+/// It ends at whichever comes first.
+constexpr std::size_t kMostReads = 256;
+constexpr double kMostReadSeconds = 2;
+
+struct Stretch {
+  const std::string* path = nullptr;
+  Range bytes;
+};
+
+std::vector<Stretch> own_stretches(const std::vector<SourceFile>& files, int rank, int ranks) {
+  std::vector<Stretch> stretches;
+  for (const auto& [path, size] : files) {
+    for (int64_t begin = 0; begin < size; begin += kReadBytes)
+      stretches.push_back({&path, {begin, std::min(begin + kReadBytes, size)}});
+  }
+  std::rotate(stretches.begin(), stretches.begin() + std::ssize(stretches) * rank / ranks,
+              stretches.end());
+  stretches.resize(std::min(stretches.size(), kMostReads));
+  return stretches;
+}
+
+}  // namespace
+
+Speed measure_reading(const std::vector<SourceFile>& files, int rank, int ranks, const Cpus& cpus) {
+  const std::vector<Stretch> stretches = own_stretches(files, rank, ranks);
+  if (stretches.empty()) return {};
+  std::map<const std::string*, File> open;
+  for (const Stretch& stretch : stretches) {
+    if (open.contains(stretch.path)) continue;
+    within(printable(*stretch.path), [&] {
+      open.emplace(stretch.path, File(*stretch.path)).first->second.enable_direct_reads();
+    });
+  }
+  const Buffer buffers = map_host_memory(kReaders * kReadBytes);
+  std::atomic<int64_t> bytes = 0;
+  const double start = now();
+  WorkerPool pool(kReaders, cpus);
+  const PendingPtr reads = pool.run(stretches.size(), [&](std::size_t index, int worker) {
+    const Stretch& stretch = stretches[index];
+    if (index > 0 && now() - start > kMostReadSeconds) return;
+    within(printable(*stretch.path), [&] {
+      open.at(stretch.path).read_aligned(stretch.bytes, buffers.get() + worker * kReadBytes);
+    });
+    bytes += stretch.bytes.size();
+  });
+  while (!reads->done()) pool.wait(kMostReadSeconds);
+  return {bytes, now() - start};
+}
+
+}  // namespace tpload
