@@ -2,6 +2,7 @@
 # Sets up and runs all tests. --long adds the slow ones; other arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+if [[ " $* " == *" --long "* ]]; then tests/install_long.sh; fi
 launch/setup.sh --tests
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

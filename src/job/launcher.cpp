@@ -1,11 +1,13 @@
 #include "job/launcher.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <array>
 
 #include "core/environment.h"
 #include "core/text.h"
+#include "io/file.h"
 
 namespace tpload {
 namespace {
@@ -24,6 +26,13 @@ std::optional<Launcher> launcher_from(Launcher::Kind kind, const char* rank, con
   return Launcher{kind, *own, *all, number_in(local_rank)};
 }
 
+/// The shell of `srun --pty` is no task of ours. The steps that it starts inherit its variables,
+/// but not its terminal.
+bool is_in_interactive_shell() {
+  return environment("SLURM_PTY_PORT") &&
+         Descriptor(open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+}
+
 }  // namespace
 
 Launcher detect_launcher() {
@@ -36,10 +45,15 @@ Launcher detect_launcher() {
                                        "OMPI_COMM_WORLD_LOCAL_RANK")) {
     return *found;
   }
-  // A batch script has no step, and the shell of `srun --pty` is no task of ours.
-  if (environment("SLURM_PTY_PORT")) return {};
+  // MPICH's and Intel MPI's mpiexec.
+  if (environment("MPI_LOCALRANKID")) {
+    if (const auto found = launcher_from(Kind::mpirun, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"))
+      return *found;
+  }
+  if (is_in_interactive_shell()) return {};
   const Kind srun =
       environment("PMIX_RANK") || environment("PMI_RANK") ? Kind::srun : Kind::srun_without_pmi;
+  // Unlike SLURM_NTASKS, the size of the step is not set in a batch script.
   const auto found = launcher_from(srun, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
   return found && found->size > 1 ? *found : Launcher();
 }
