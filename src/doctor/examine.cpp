@@ -69,10 +69,14 @@ class Examination {
       std::tie(own_.gpu_model, own_.cuda, own_.nccl, own_.free_bytes) =
           std::tie(found->model, found->cuda, found->nccl, found->free_bytes);
     }
-    if (found) checkup_.warnings = found->own.warnings;
     share(Trait::gpu);
     compare_equipment(job_, checkup_);
-    return checkup_.errors.empty() ? found->own.runtime : nullptr;
+    if (!checkup_.errors.empty()) return nullptr;
+    if (found->own.runtime == nullptr && options_.device == DeviceKind::automatic) {
+      checkup_.warnings.push_back("no rank has a GPU, so a load would go to host memory: " +
+                                  own_.equipment.why_no_gpu);
+    }
+    return found->own.runtime;
   }
 
   void check_checkpoint(const std::string& path) {

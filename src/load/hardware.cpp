@@ -45,8 +45,16 @@ Hardware choose_hardware(Job& job, const Options& options) {
     throw refusal(conflicts.front().message);
   if (std::string hint = binding_hint(job, by_rank); !hint.empty())
     own.warnings.push_back(std::move(hint));
-  return {own.runtime, own.equipment.gpu, own.equipment.reader_cpus, share_of_cpus(job, by_rank),
-          own.warnings};
+  Hardware hardware{.runtime = own.runtime,
+                    .gpu = own.equipment.gpu,
+                    .reader_cpus = own.equipment.reader_cpus,
+                    .cpus = share_of_cpus(job, by_rank),
+                    .warnings = std::move(own.warnings)};
+  if (hardware.runtime != nullptr) {
+    const ScopedAffinity near_gpu(hardware.reader_cpus);
+    hardware.waking = hardware.runtime->wake(hardware.gpu);
+  }
+  return hardware;
 }
 
 int64_t peak_rss() {

@@ -10,6 +10,7 @@ namespace tpload {
 struct Hardware {
   GpuRuntime* runtime = nullptr;  ///< Null on the host path.
   int gpu = -1;
+  std::shared_future<void> waking;  ///< The GPU's context, made while the headers are read.
 
   Cpus reader_cpus;  ///< For reader threads and pinned memory: those near its GPU, if it has one.
   int cpus = 1;      ///< Its share of those, where ranks overlap.

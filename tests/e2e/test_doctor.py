@@ -60,8 +60,9 @@ def test_a_healthy_job(checkpoint, device):
             assert (rank[key] is None) == (device.option == "cpu")
 
 
-def test_a_lone_process_needs_no_checkpoint():
-    _, found = doctor("--device", "cpu", ranks=1)
+def test_a_lone_process_needs_no_checkpoint_and_hears_why_it_has_no_gpu():
+    _, found = doctor(ranks=1, everyone={"CUDA_VISIBLE_DEVICES": ""})
+    assert any("no rank has a GPU" in line and "NVIDIA" in line for line in found["warnings"])
     assert (found["ok"], found["files"], found["transport"]) == (True, None, "none")
     assert found["ranks"][0]["exchange_rate"] is None
 
