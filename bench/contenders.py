@@ -1,29 +1,35 @@
-"""Starts and times one load by tpload or by a peer."""
+"""Starts and times one load by tpload, by a peer, or by the bare limit."""
 
-import contextlib
+import functools
 import json
 import os
 import subprocess
-import sys
 import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
-import peers
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
 
+from bits import Fingerprints, fingerprints
+from limit import PinnedCopy, read_share
+from peers import Peer, still_in_files
+from ranks import Rank, on_ranks
+from workloads import Job
 
-@dataclass(frozen=True)
-class Job:
-    workload: str
-    checkpoint: Path
-    ranks: int
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
     """From first touching the checkpoint until the slowest rank has its slices."""
+    held: list[Fingerprints] | None = None
+    """By rank, if a check was asked for and there are slices to check."""
     report: dict[str, Any] = field(default_factory=dict)
 
 
@@ -31,55 +37,82 @@ class Contender(Protocol):
     @property
     def name(self) -> str: ...
 
-    def load(self, job: Job, save: Path | None = None) -> Run:
-        """With `save`, each rank then writes model-rank-R-part-P.safetensors there, untimed."""
+    def load(self, job: Job, check: bool) -> Run:
+        """Checking comes after the clock has stopped."""
 
 
 @dataclass(frozen=True)
 class Tpload:
     program: Path
-    staging_bytes: int
-    name: str = "tpload"
+    name: ClassVar[str] = "tpload"
 
-    def load(self, job: Job, save: Path | None = None) -> Run:
+    def load(self, job: Job, check: bool) -> Run:
         as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-        with tempfile.TemporaryDirectory() as scratch:
-            report_file = Path(scratch) / "report.json"
-            command = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(job.ranks)]
-            command += [str(self.program), "load", str(job.checkpoint), "--device", "cpu"]
-            command += ["--staging", str(self.staging_bytes), "--report", str(report_file)]
-            if save:
-                command += ["--save", str(save)]
+        with tempfile.TemporaryDirectory(dir=job.checkpoint.parent) as scratch:
+            report_file, saved = Path(scratch, "report.json"), Path(scratch, "saved")
+            launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(job.ranks)]
+            command = [*launcher, str(self.program), "load", str(job.checkpoint)]
+            command += ["--device", job.device, "--report", str(report_file)]
+            command += ["--dtype", str(job.workload.dtype).removeprefix("torch.")]
+            command += [*job.workload.tpload_flags, *(["--save", str(saved)] if check else [])]
             subprocess.run(command, env=os.environ | as_root, stdout=subprocess.DEVNULL, check=True)
             report = json.loads(report_file.read_text())
-        return Run(report["seconds"], report)
+            held = [_saved_by(rank, saved) for rank in range(job.ranks)] if check else None
+        return Run(report["seconds"], held, report)
+
+
+def _saved_by(rank: int, folder: Path) -> Fingerprints:
+    held: Fingerprints = {}
+    for part in folder.glob(f"model-rank-{rank}-part-*.safetensors"):
+        held |= fingerprints(load_file(part))
+    return held
+
+
+def _timed(rank: Rank, work: Callable[[], Result]) -> tuple[list[float], Result]:
+    """The group has connected before the clock starts, and no rank leaves before it stops."""
+    dist.barrier()
+    start = time.monotonic()
+    result = work()
+    if rank.device.type == "cuda":
+        torch.cuda.synchronize()
+    end = time.monotonic()
+    dist.barrier()
+    return [start, end], result
+
+
+def _span(times: list[list[float]]) -> float:
+    return max(end for _, end in times) - min(start for start, _ in times)
 
 
 @dataclass(frozen=True)
-class Peer:
-    name: str
+class PeerContender:
+    peer: Peer
 
-    def load(self, job: Job, save: Path | None = None) -> Run:
-        if save:
-            save.mkdir()
-        with contextlib.ExitStack() as stack:
-            ranks = [stack.enter_context(self._start(job, rank, save)) for rank in range(job.ranks)]
-            # Imports are over on every rank before any clock starts.
-            for process in ranks:
-                self._read_line(process)
-            for process in ranks:
-                print("go", file=process.stdin, flush=True)
-            times = [float(time) for process in ranks for time in self._read_line(process).split()]
-        if any(process.returncode for process in ranks):
-            raise RuntimeError(f"a rank of {self.name} failed")
-        return Run(max(times) - min(times))
+    @property
+    def name(self) -> str:
+        return self.peer.name
 
-    def _start(self, job: Job, rank: int, save: Path | None) -> "subprocess.Popen[str]":
-        arguments = [self.name, job.workload, job.checkpoint, rank, job.ranks, save or ""]
-        command = [sys.executable, peers.__file__, *map(str, arguments)]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    def load(self, job: Job, check: bool) -> Run:
+        ranks = on_ranks(job.ranks, job.device, functools.partial(self._run_rank, job, check))
+        held = [found for _, found in ranks] if check else None
+        return Run(_span([times for times, _ in ranks]), held)
 
-    def _read_line(self, process: "subprocess.Popen[str]") -> str:
-        if process.stdout is None or not (line := process.stdout.readline()):
-            raise RuntimeError(f"a rank of {self.name} ended early")
-        return line
+    def _run_rank(self, job: Job, check: bool, rank: Rank) -> tuple[list[float], Fingerprints]:
+        weights = {weight.name: weight for weight in job.workload.model.weights()}
+        times, tensors = _timed(rank, lambda: self.peer.load(job, weights, rank))
+        if lazy := still_in_files(tensors, job.checkpoint):
+            raise RuntimeError(f"{self.name} left {lazy[0]} in the mapped file")
+        return times, fingerprints(tensors) if check else {}
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: ClassVar[str] = "the limit"
+
+    def load(self, job: Job, check: bool) -> Run:
+        return Run(_span(on_ranks(job.ranks, job.device, functools.partial(self._run_rank, job))))
+
+    def _run_rank(self, job: Job, rank: Rank) -> list[float]:
+        if job.device == "cuda" and not job.workload.cold:
+            return _timed(rank, PinnedCopy(job, rank))[0]
+        return _timed(rank, lambda: read_share(job, rank))[0]

@@ -1,47 +1,189 @@
-"""Other loaders. As a script, this is one rank of one of them, started by contenders.py."""
+"""Other loaders. Each function is one rank's whole load, and ends with its slices in own memory."""
 
-import os
-import sys
-import time
+import bisect
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors import safe_open
-from safetensors.torch import save_file
+from torch.distributed import tensor as dtensor
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import LlamaForCausalLM
+from transformers.distributed.configuration_utils import DistributedConfig
 
-from workloads import WORKLOADS, Weight
+from checkpoints import placement_of
+from models import Weight
+from ranks import Rank
+from workloads import Job
+
+# Imported here, so that no clock counts it.
+with contextlib.suppress(ImportError):
+    import fastsafetensors
+with contextlib.suppress(ImportError):
+    import runai_model_streamer
+with contextlib.suppress(ImportError):
+    import instanttensor
+
+Tensors = dict[str, torch.Tensor]
+Load = Callable[[Job, dict[str, Weight], Rank], Tensors]
 
 
-def safetensors_get_slice(
-    checkpoint: Path, weights: list[Weight], rank: int, ranks: int
-) -> dict[str, torch.Tensor]:
+def copied(view: torch.Tensor, job: Job, rank: Rank) -> torch.Tensor:
+    """One pass, which also casts and moves."""
+    return view.to(
+        rank.device, job.workload.dtype, copy=True, memory_format=torch.contiguous_format
+    )
+
+
+def kept(view: torch.Tensor, job: Job, rank: Rank) -> torch.Tensor:
+    """Copies only a view of something larger, or what is not yet as wanted."""
+    if view.untyped_storage().nbytes() > view.nbytes:
+        return copied(view, job, rank)
+    return view.to(rank.device, job.workload.dtype)
+
+
+def still_in_files(tensors: Tensors, checkpoint: Path) -> list[str]:
+    """The tensors that are only mappings of the checkpoint, and so have not been loaded."""
+    edges: list[int] = []
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if str(checkpoint.resolve()) in line:
+            edges += (int(edge, 16) for edge in line.split()[0].split("-"))
+    return [name for name, each in tensors.items() if bisect.bisect(edges, each.data_ptr()) % 2]
+
+
+def with_safetensors(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
     tensors = {}
-    with safe_open(checkpoint / "model.safetensors", framework="pt") as file:
-        for weight in weights:
-            # A slice is a view of the mapped file: nothing is loaded until it is copied.
-            view = file.get_slice(weight.name)[weight.index(rank, ranks)]
-            tensors[weight.name] = view.clone(memory_format=torch.contiguous_format)
+    for path in job.files():
+        with safe_open(path, framework="pt") as file:
+            for name in file.offset_keys():
+                view = file.get_slice(name)[weights[name].index(rank.index, rank.count)]
+                tensors[name] = copied(view, job, rank)
     return tensors
 
 
-PEERS = {"safetensors get_slice": safetensors_get_slice}
+def with_torch_load(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    each = len(job.files()) // rank.count
+    paths = job.files()[rank.index * each :][:each]
+    shards = [torch.load(path, mmap=True, weights_only=True) for path in paths]
+    return {
+        name: copied(shards[0][name], job, rank)
+        if weight.split_axis is None
+        else torch.cat([shard[name].to(rank.device) for shard in shards], weight.split_axis)
+        for name, weight in weights.items()
+    }
 
 
-def run_rank(peer: str, workload: str, checkpoint: Path, rank: int, ranks: int, save: str) -> None:
-    weights = WORKLOADS[workload].weights()
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
-    print("ready", flush=True)
-    sys.stdin.readline()
+def with_dcp(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    mesh = init_device_mesh(rank.device.type, (rank.count,))
+    state = {
+        name: dtensor.empty(
+            weight.shape,
+            dtype=job.workload.dtype,
+            device_mesh=mesh,
+            placements=placement_of(weight),
+        )
+        for name, weight in weights.items()
+    }
+    folder, native = str(job.checkpoint), job.workload.form == "dcp"
+    reader = None if native else HuggingFaceStorageReader(folder, thread_count=rank.cores())
+    dcp.load(state, checkpoint_id=folder, storage_reader=reader)  # type: ignore[attr-defined]
+    return {name: each.to_local() for name, each in state.items()}
 
-    start = time.monotonic()
-    tensors = PEERS[peer](checkpoint, weights, rank, ranks)
-    print(start, time.monotonic(), flush=True)
 
-    sys.stdin.read()  # Leaving early would free memory and a core for the ranks still loading.
-    if save:
-        save_file(tensors, Path(save) / f"model-rank-{rank}-part-0.safetensors")
+def with_transformers(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    transformers.logging.disable_progress_bar()
+    plan = {"model.embed_tokens": "embedding_rowwise"}
+    model = LlamaForCausalLM.from_pretrained(
+        job.checkpoint,
+        dtype=job.workload.dtype,
+        distributed_config=DistributedConfig(tp_size=rank.count, tp_plan=plan),
+    )
+    tensors = {
+        name: kept(each.to_local() if isinstance(each, dtensor.DTensor) else each, job, rank)
+        for name, each in model.state_dict().items()
+    }
+    for name in still_in_files(tensors, job.checkpoint):
+        tensors[name] = copied(tensors[name], job, rank)
+    return tensors
 
 
-if __name__ == "__main__":
-    peer, workload, checkpoint, rank, ranks, save = sys.argv[1:]
-    run_rank(peer, workload, Path(checkpoint), int(rank), int(ranks), save)
+def with_fastsafetensors(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    loader = fastsafetensors.SafeTensorsFileLoader(dist.group.WORLD, str(rank.device), nogds=True)
+    paths = [str(path) for path in job.files()]
+    loader.add_filenames({reader: paths[reader :: rank.count] for reader in range(rank.count)})
+    buffers = loader.copy_files_to_device()
+    tensors = {}
+    for name, weight in weights.items():
+        axis = -1 if weight.split_axis is None else weight.split_axis
+        tensors[name] = kept(buffers.get_sharded(name, axis), job, rank)
+    buffers.close()
+    loader.close()
+    return tensors
+
+
+def with_runai(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    # On GPUs, its ranks share the reading.
+    together = rank.device.type == "cuda" and rank.count > 1
+    with runai_model_streamer.SafetensorsStreamer() as streamer:
+        streamer.stream_files(
+            [str(path) for path in job.files()],
+            device=str(rank.device) if together else "cpu",
+            is_distributed=together,
+            owned=False,
+        )
+        return {
+            name: copied(whole[weights[name].index(rank.index, rank.count)], job, rank)
+            for name, whole in streamer.get_tensors()
+        }
+
+
+def with_instanttensor(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    paths = [str(path) for path in job.files()]
+    group = dist.group.WORLD if rank.count > 1 else None
+    with instanttensor.safe_open(
+        paths, framework="pt", device=rank.index, process_group=group, copy=False
+    ) as file:
+        return {
+            name: copied(whole[weights[name].index(rank.index, rank.count)], job, rank)
+            for name, whole in file.tensors()
+        }
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    load: Load
+    forms: tuple[str, ...] = ("safetensors",)
+    module: str = "torch"
+    needs_gpu: bool = False
+    takes_experts: bool = True
+
+    def why_not(self, job: Job) -> str | None:
+        """For a job in one of its formats."""
+        if self.needs_gpu and job.device != "cuda":
+            return "needs a GPU"
+        if find_spec(self.module) is None:
+            return f"{self.module} is not installed; see bench/requirements.txt"
+        if job.workload.model.experts and not self.takes_experts:
+            return "stacks the experts, so its slices are others"
+        return None
+
+
+SAFETENSORS = Peer("safetensors", with_safetensors)
+TORCH_LOAD = Peer("torch.load", with_torch_load, ("pth",))
+PEERS = [
+    SAFETENSORS,
+    TORCH_LOAD,
+    Peer("torch DCP", with_dcp, ("safetensors", "dcp")),
+    Peer("transformers", with_transformers, takes_experts=False),
+    Peer("fastsafetensors", with_fastsafetensors, module="fastsafetensors"),
+    Peer("Run:ai streamer", with_runai, module="runai_model_streamer"),
+    Peer("InstantTensor", with_instanttensor, module="instanttensor", needs_gpu=True),
+]

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from checkpoints import write_checkpoint
+from models import LLAMA_1B, TINY
 from priming import primed
-from run import MIB, verdict
-from workloads import WORKLOADS
+from results import MIB, verdict
 
 STAGING = "128MiB"
 MOST_EXTRA_MIB = 256
@@ -111,20 +112,18 @@ def compare_with_plain_load(bench: Bench, source: Path) -> None:
 def main() -> None:
     build = Path(os.environ.get("TPLOAD_BUILD_DIR", Path(__file__).resolve().parents[1] / "build"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, default="llama-1b")
     parser.add_argument("--to", choices=["ranks", "hf", "meta"], default="ranks")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=3)
     parser.add_argument("--scratch", default=tempfile.gettempdir(), help="a folder on a real disk")
     arguments = parser.parse_args()
-    workload = WORKLOADS[arguments.workload]
-    print(f"{workload.tensor_bytes() / 1e9:.2f} GB of bf16, warm cache, one process\n", flush=True)
+    print(f"{LLAMA_1B.tensor_bytes() / 1e9:.2f} GB of bf16, warm cache, one process\n", flush=True)
 
     with tempfile.TemporaryDirectory(prefix="tpload-bench-", dir=arguments.scratch) as folder:
         scratch = Path(folder)
-        bench = Bench(build / "tpload", scratch, arguments.repeats, 2 * workload.tensor_bytes())
+        bench = Bench(build / "tpload", scratch, arguments.repeats, 2 * LLAMA_1B.tensor_bytes())
         source, tiny, saved = scratch / "source", scratch / "tiny", scratch / "saved"
-        workload.write(source)
-        WORKLOADS["tiny"].write(tiny)
+        write_checkpoint(source, LLAMA_1B, "safetensors", 1)
+        write_checkpoint(tiny, TINY, "safetensors", 1)
         options = ["--to", arguments.to, "--tp", "1" if arguments.to == "hf" else "4"]
         compare_with_copy(bench, source, tiny, options)
         compare_with_plain_load(bench, source)

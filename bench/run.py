@@ -1,125 +1,103 @@
-"""Times a warm load into host memory by tpload and by its peers: .venv/bin/python bench/run.py"""
+"""Times tpload beside other loaders and the machine's limit: .venv/bin/python bench/run.py"""
 
 import argparse
+import itertools
 import os
-import shutil
-import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
-from contenders import Contender, Job, Peer, Run, Tpload
-from limit import BareCopy
+from bits import expected_fingerprints, require_equal
+from checkpoints import Format, write_checkpoint
+from contenders import Contender, Limit, PeerContender, Run, Tpload
+from models import TINY, Model
+from page_cache import cache_state
 from peers import PEERS
 from priming import primed
-from workloads import WORKLOADS
-
-MIB = 1 << 20
-LEAST_SPEEDUP = 2.5
-MOST_READ_RATIO = 1.02
-
-
-def prepare(workload: str, ranks: int, scratch: Path) -> Job:
-    checkpoint = scratch / workload
-    if not checkpoint.exists():
-        WORKLOADS[workload].write(checkpoint)
-    return Job(workload, checkpoint, ranks)
+from results import Result, print_result, spread
+from startup import time_startup
+from targets import gpu_targets, host_targets, startup_targets
+from workloads import WORKLOADS, Job, Workload
 
 
-def check_bits(contender: Contender, job: Job, scratch: Path) -> None:
-    saved = scratch / "saved"
-    contender.load(job, saved)
-    held: list[dict[str, torch.Tensor]] = [{} for _ in range(job.ranks)]
-    for rank, tensors in enumerate(held):
-        for part in saved.glob(f"model-rank-{rank}-part-*.safetensors"):
-            tensors.update(load_file(part))
-    for weight in WORKLOADS[job.workload].weights():
-        whole = weight.values().view(torch.int16)
-        for rank, tensors in enumerate(held):
-            axis = weight.split_axis
-            expected = whole if axis is None else whole.chunk(job.ranks, axis)[rank]
-            actual = tensors.get(weight.name)
-            if actual is None or not torch.equal(actual.view(torch.int16), expected):
-                sys.exit(f"{contender.name}: {weight.name} is wrong or missing on rank {rank}")
-    shutil.rmtree(saved)
-    print(f"{contender.name}: every rank's bits equal torch's slices", flush=True)
+def record(result: Result, name: str, run: Run, job: Job) -> None:
+    result.seconds.setdefault(name, []).append(run.seconds)
+    result.bytes_read = max(result.bytes_read, run.report.get("bytes_read", 0))
+    for rank in run.report.get("ranks", []):
+        weights = rank["bytes_placed"] if job.device == "cpu" else 0
+        result.overhead_bytes = max(result.overhead_bytes, rank["peak_rss"] - weights)
 
 
-def warm(checkpoint: Path) -> None:
-    """Some machines evict pages that have lain idle for a while."""
-    buffer = bytearray(MIB)
-    for path in checkpoint.iterdir():
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+def measure(job: Job, arguments: argparse.Namespace) -> Result:
+    result = Result(job.workload.title, job.workload.model.tensor_bytes())
+    contenders: list[Contender] = [Tpload(arguments.tpload), Limit()]
+    for peer in PEERS if job.workload.with_peers else []:
+        if job.workload.form not in peer.forms or peer.name not in arguments.peers:
+            continue
+        if reason := peer.why_not(job):
+            result.not_run[peer.name] = reason
+        else:
+            contenders.append(PeerContender(peer))
+    expected = expected_fingerprints(job)
+    with cache_state(job.checkpoint, job.workload.cold) as restore_cache:
+        for repeat in range(arguments.repeats):
+            for contender in reversed(contenders) if repeat % 2 else contenders:
+                restore_cache()
+                with primed(job.checkpoint, 2 * result.tensor_bytes):
+                    run = contender.load(job, check=repeat == 0)
+                if run.held is not None:
+                    require_equal(contender.name, run.held, expected)
+                record(result, contender.name, run, job)
+    return result
 
 
-def time_interleaved(contenders: list[Contender], job: Job, repeats: int) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = {contender.name: [] for contender in contenders}
-    for repeat in range(repeats):
-        for contender in reversed(contenders) if repeat % 2 else contenders:
-            warm(job.checkpoint)
-            with primed(job.checkpoint, 2 * WORKLOADS[job.workload].tensor_bytes()):
-                runs[contender.name].append(contender.load(job))
-    return runs
+def measure_all(workloads: dict[str, Workload], arguments: argparse.Namespace) -> dict[str, Result]:
+    def files_of(key: str) -> tuple[Model, Format, int]:
+        return workloads[key].model, workloads[key].form, workloads[key].files
+
+    results = {}
+    for files, keys in itertools.groupby(workloads, files_of):
+        with tempfile.TemporaryDirectory(prefix="tpload-bench-", dir=arguments.scratch) as scratch:
+            checkpoint = write_checkpoint(Path(scratch, "checkpoint"), *files)
+            for key in keys:
+                job = Job(workloads[key], checkpoint, arguments.ranks, arguments.device)
+                results[key] = measure(job, arguments)
+                print_result(results[key])
+    return results
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
-def print_speeds(runs: dict[str, list[Run]], tensor_bytes: int) -> None:
-    print(f"\n{'seconds':24}{'median':>8}{'least':>8}{'most':>8}{'GB/s':>8}")
-    medians = {}
-    for name, series in runs.items():
-        seconds = [run.seconds for run in series]
-        median = medians[name] = statistics.median(seconds)
-        rate = tensor_bytes / median / 1e9
-        print(f"{name:24}{median:8.3f}{min(seconds):8.3f}{max(seconds):8.3f}{rate:8.2f}")
-    print(f"\ntime: {medians[Tpload.name] / medians[BareCopy.name]:.2f} times the limit's")
-    for peer in PEERS:
-        speedup = medians[peer] / medians[Tpload.name]
-        print(
-            f"speed: {speedup:.2f} times that of {peer} "
-            f"(at least {LEAST_SPEEDUP}: {verdict(speedup >= LEAST_SPEEDUP)})"
-        )
-
-
-def print_costs(runs: list[Run], idle: Run, tensor_bytes: int, staging_bytes: int) -> None:
-    """Each figure is the worst of the runs."""
-    ratio = max(run.report["bytes_read"] for run in runs) / tensor_bytes
-    print(
-        f"bytes read: {ratio:.4f} times the tensors' "
-        f"(at most {MOST_READ_RATIO}: {verdict(ratio <= MOST_READ_RATIO)})"
-    )
-    for rank, idle_rank in enumerate(idle.report["ranks"]):
-        peak = max(run.report["ranks"][rank]["peak_rss"] for run in runs)
-        placed = runs[0].report["ranks"][rank]["bytes_placed"]
-        allowed = placed + staging_bytes + idle_rank["peak_rss"]
-        print(
-            f"rank {rank} peak memory: {peak / MIB:.0f} MiB (at most tensors {placed / MIB:.0f} + "
-            f"staging {staging_bytes / MIB:.0f} + idle {idle_rank['peak_rss'] / MIB:.0f} = "
-            f"{allowed / MIB:.0f}: {verdict(peak <= allowed)})"
-        )
+def measure_startup(arguments: argparse.Namespace) -> dict[str, list[float]]:
+    with tempfile.TemporaryDirectory(prefix="tpload-bench-", dir=arguments.scratch) as scratch:
+        tiny = write_checkpoint(Path(scratch, "tiny"), TINY, "safetensors", 1)
+        seconds = time_startup(arguments.tpload, tiny, arguments.device, arguments.repeats)
+    print("\nWhole processes, on a tiny checkpoint")
+    for name, series in seconds.items():
+        print(f"  {name:28}{spread(series)}")
+    return seconds
 
 
 def parse_arguments() -> argparse.Namespace:
     build = Path(os.environ.get("TPLOAD_BUILD_DIR", Path(__file__).resolve().parents[1] / "build"))
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("--workload", choices=WORKLOADS, default="llama-1b", help="what to load")
-    parser.add_argument("--ranks", type=int, choices=[1, 2, 4, 8], default=2, help="tp size")
-    parser.add_argument("--repeats", type=int, default=5, help="timed runs of each contender")
-    parser.add_argument("--staging-mib", type=int, default=256, help="tpload's --staging")
-    parser.add_argument("--scratch", default=tempfile.gettempdir(), help="where to write files")
-    parser.add_argument("--tpload", type=Path, default=build / "tpload", help="the program")
+    peers = [peer.name for peer in PEERS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
+    add("--peers", nargs="*", choices=peers, default=peers, help="default: all")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--ranks", type=int, choices=[1, 2, 4], help="default: 2, or 1 with a single GPU")
+    add("--repeats", type=int, default=5, help="timed runs of each contender (default: 5)")
+    add("--scratch", default="/var/tmp", help="a folder on the disk to test (default: /var/tmp)")
+    add("--chart", type=Path, help="an SVG file to draw the results in")
+    add("--tpload", type=Path, default=build / "tpload", help="the program")
+    add("--tiny", action="store_true", help="tiny models, to try the benchmark itself")
     arguments = parser.parse_args()
+    most_ranks = torch.cuda.device_count() if arguments.device == "cuda" else 4
+    arguments.ranks = arguments.ranks or max(1, min(2, most_ranks))
+    if arguments.ranks > most_ranks:
+        parser.error(f"each rank needs a GPU, and torch sees {most_ranks}")
     if not arguments.tpload.exists():
-        parser.error(f"{arguments.tpload} does not exist: run launch/setup.sh")
+        parser.error(f"{arguments.tpload} does not exist: run launch/setup.sh --tests")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     return arguments
@@ -127,24 +105,24 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    tpload = Tpload(arguments.tpload, arguments.staging_mib * MIB)
-    contenders: list[Contender] = [tpload, *map(Peer, PEERS)]
-    tensor_bytes = WORKLOADS[arguments.workload].tensor_bytes()
     print(
-        f"{arguments.workload}: {tensor_bytes / 1e9:.2f} GB of bf16, warm cache, "
-        f"{arguments.ranks} ranks on {len(os.sched_getaffinity(0))} cores, "
-        f"{arguments.repeats} interleaved runs",
+        f"{arguments.ranks} ranks on {arguments.device}, {len(os.sched_getaffinity(0))} cores, "
+        f"{arguments.repeats} interleaved runs; every loader's bits are checked against torch's",
         flush=True,
     )
-    with tempfile.TemporaryDirectory(prefix="tpload-bench-", dir=arguments.scratch) as folder:
-        scratch = Path(folder)
-        job = prepare(arguments.workload, arguments.ranks, scratch)
-        for contender in contenders:
-            check_bits(contender, job, scratch)
-        runs = time_interleaved([*contenders, BareCopy()], job, arguments.repeats)
-        idle = tpload.load(prepare("tiny", arguments.ranks, scratch))
-    print_speeds(runs, tensor_bytes)
-    print_costs(runs[tpload.name], idle, tensor_bytes, tpload.staging_bytes)
+    workloads = {
+        key: workload.shrunk() if arguments.tiny else workload
+        for key, workload in WORKLOADS.items()
+        if key in arguments.workloads
+    }
+    results = measure_all(workloads, arguments)
+    startup = measure_startup(arguments)
+    targets = gpu_targets if arguments.device == "cuda" else host_targets
+    print("\nTargets", *targets(results), *startup_targets(startup), sep="\n  ")
+    if arguments.chart:
+        from chart import draw_chart  # Only this needs matplotlib.
+
+        draw_chart(list(results.values()), arguments.chart)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,77 @@
+"""What tpload aims at, as ratios within one run."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from contenders import Limit
+from peers import SAFETENSORS, TORCH_LOAD
+from results import Result, verdict
+from startup import IMPORT_TORCH
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    measured: float
+    least: float | None = None
+    most: float | None = None
+
+    def __str__(self) -> str:
+        if self.most is not None:
+            bound, met = f"at most {self.most}", self.measured <= self.most
+        else:
+            bound, met = f"at least {self.least}", self.measured >= (self.least or 0)
+        return f"{self.what:68}{self.measured:7.3f}  {bound:14}{verdict(met)}"
+
+
+def _over_limit(result: Result, most: float) -> Target:
+    ratio = result.median() / result.median(Limit.name)
+    return Target(f"{result.title}: time / the limit's", ratio, most=most)
+
+
+def _speedup(result: Result, other: str, least: float) -> Target:
+    ratio = result.median(other) / result.median()
+    return Target(f"{result.title}: speed / that of {other}", ratio, least=least)
+
+
+def host_targets(results: dict[str, Result]) -> Iterator[Target]:
+    for key, most, peer, least in [
+        ("warm", 1.3, SAFETENSORS, 3.5),
+        ("merge", 1.3, TORCH_LOAD, 3.5),
+        ("cast", 1.6, SAFETENSORS, 4),
+    ]:
+        if result := results.get(key):
+            yield _over_limit(result, most)
+            if peer.name in result.seconds:
+                yield _speedup(result, peer.name, least)
+    if result := results.get("cold"):
+        yield _speedup(result, Limit.name, 0.9)
+    if result := results.get("exchange"):
+        yield _over_limit(result, 2)
+    for key, base, bound in [
+        ("experts", "large-experts", 2),
+        ("experts", "tenth-tensors", 11),
+        ("warm", "tenth-bytes", 11),
+    ]:
+        if key in results and base in results:
+            ratio = results[key].median() / results[base].median()
+            yield Target(f"{results[key].title} / {results[base].title}", ratio, most=bound)
+    for result in results.values():
+        yield from (_speedup(result, best, 1) for best in result.peers()[:1])
+
+
+def gpu_targets(results: dict[str, Result]) -> Iterator[Target]:
+    if result := results.get("warm"):
+        yield _speedup(result, Limit.name, 0.85)
+        yield from (_speedup(result, best, 1.2) for best in result.peers()[:1])
+    if result := results.get("cold"):
+        yield _speedup(result, Limit.name, 0.9)
+
+
+def startup_targets(seconds: dict[str, list[float]]) -> Iterator[Target]:
+    medians = {name: statistics.median(series) for name, series in seconds.items()}
+    for name in ["tpload inspect", "tpload plan"]:
+        yield Target(f"{name}: seconds", medians[name], most=0.1)
+    ratio = medians["tpload load"] / medians[IMPORT_TORCH]
+    yield Target(f"tpload load / {IMPORT_TORCH}", ratio, most=1)
