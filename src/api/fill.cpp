@@ -112,8 +112,7 @@ class Filler {
     job.enter("load", bytes_to_read_ += job_bytes_to_read(request));
     const std::unique_ptr<Device> device = source_.open_device(gpus_[number]);
     if (number <= kOwnGpu) device_name_ = device->name();
-    source_.mover().run(make_plan(request, job.rank()), *device,
-                        [&] { return std::move(destination); });
+    source_.mover().run(make_plan(request, job.rank()), *device, std::move(destination));
   }
 
   Filled result() {

@@ -55,6 +55,20 @@ void copy_line(const std::byte* source, std::byte* target, const Axis& axis, int
   }
 }
 
+/// Narrow columns, for which a call to memcpy would cost more than the copy.
+constexpr int64_t kLongestShortRow = 512;
+constexpr int64_t kRowStep = 16;
+
+void copy_short_rows(const std::byte* source, std::byte* target, Axis rows, int64_t bytes) {
+  for (int64_t row = 0; row < rows.extent; ++row) {
+    for (int64_t at = 0; at < bytes - kRowStep; at += kRowStep)
+      std::memcpy(target + at, source + at, kRowStep);
+    std::memcpy(target + bytes - kRowStep, source + bytes - kRowStep, kRowStep);
+    source += rows.from_stride;
+    target += rows.to_stride;
+  }
+}
+
 constexpr int64_t kBatch = 512;
 using Batch = std::array<std::byte, kBatch * sizeof(double)>;
 
@@ -83,6 +97,15 @@ bool copy_axis(const Loops& loops, int depth, DType from, const std::byte* sourc
     if (from != to) return cast_line(from, source, to, target, axis);
     copy_line(source, target, axis, width(from));
     return true;
+  }
+  if (depth + 2 == loops.count && from == to) {
+    const Axis& row = loops.axes[depth + 1];
+    const int64_t bytes = row.extent * width(from);
+    if (row.from_stride == width(from) && row.to_stride == width(from) && bytes >= kRowStep &&
+        bytes <= kLongestShortRow) {
+      copy_short_rows(source, target, axis, bytes);
+      return true;
+    }
   }
   bool finite = true;
   for (int64_t i = 0; i < axis.extent; ++i) {

@@ -21,8 +21,9 @@ class HostDevice final : public Device {
     for (const TensorType& type : tensors) sizes.push_back(checked_bytes(type.shape, type.dtype));
     std::vector<Allocation> allocations;
     allocations.reserve(tensors.size());
-    for (const Buffer& block : allocate_host_blocks(sizes)) {
-      allocations.push_back({block.get(), block});
+    for (Buffer& block : allocate_host_blocks(sizes)) {
+      std::byte* data = block.get();
+      allocations.push_back({data, std::move(block)});
     }
     return allocations;
   }
@@ -41,11 +42,22 @@ class HostDevice final : public Device {
   }
 
   PendingPtr place(std::vector<Copy> copies) override {
-    const std::size_t count = copies.size();
-    return pool_.run(count, [all = std::move(copies)](std::size_t index, int /*worker*/) {
-      const Copy& copy = all[index];
-      if (!copy_elements(copy.from, copy.to) && copy.must_stay_finite != nullptr) {
-        throw overflow_error(*copy.must_stay_finite, copy.to.view.dtype);
+    // Small copies share a task.
+    constexpr int64_t kTaskBytes = kMiB;
+    std::vector<std::size_t> starts{0};
+    int64_t bytes = 0;
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      bytes += copies[i].from.view.bytes();
+      if (bytes < kTaskBytes && i + 1 < copies.size()) continue;
+      starts.push_back(i + 1);
+      bytes = 0;
+    }
+    const std::size_t tasks = starts.size() - 1;
+    return pool_.run(tasks, [all = std::move(copies), starts](std::size_t task, int /*worker*/) {
+      for (std::size_t i = starts[task]; i < starts[task + 1]; ++i) {
+        const Copy& copy = all[i];
+        if (!copy_elements(copy.from, copy.to) && copy.must_stay_finite != nullptr)
+          throw overflow_error(*copy.must_stay_finite, copy.to.view.dtype);
       }
     });
   }

@@ -1,7 +1,8 @@
 #include "device/host_memory.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
+
+#include <atomic>
 
 #include "core/byte_size.h"
 #include "core/errors.h"
@@ -14,13 +15,34 @@ constexpr int64_t kHugePage = 2 * kMiB;
 /// What torch gives its own CPU tensors.
 constexpr int64_t kTensorAlignment = 64;
 
-void release_whole_pages(std::byte* block, int64_t bytes) {
-  static const int64_t page = sysconf(_SC_PAGESIZE);
-  const auto address = reinterpret_cast<std::intptr_t>(block);
-  const int64_t begin = round_up(address, page) - address;
-  const int64_t end = round_down(address + bytes, page) - address;
-  if (begin < end) madvise(block + begin, end - begin, MADV_DONTNEED);
-}
+/// Gives each huge page back once all the blocks on it are freed. Releasing less would split the
+/// page, at a cost of microseconds for every small tensor.
+class Arena {
+ public:
+  explicit Arena(int64_t bytes)
+      : bytes_(bytes), memory_(map_host_memory(bytes)), users_(bytes / kHugePage + 1) {}
+
+  std::byte* take(Range block) {
+    for (int64_t page = block.begin / kHugePage; page * kHugePage < block.end; ++page)
+      ++users_[page];
+    return memory_.get() + block.begin;
+  }
+
+  void release(Range block) {
+    Range unused;
+    for (int64_t page = block.begin / kHugePage; page * kHugePage < block.end; ++page) {
+      if (--users_[page] > 0) continue;
+      if (unused.size() == 0) unused.begin = page * kHugePage;
+      unused.end = std::min((page + 1) * kHugePage, bytes_);
+    }
+    if (unused.size() > 0) madvise(memory_.get() + unused.begin, unused.size(), MADV_DONTNEED);
+  }
+
+ private:
+  int64_t bytes_;
+  Buffer memory_;
+  std::vector<std::atomic<int>> users_;  ///< By huge page.
+};
 
 }  // namespace
 
@@ -45,13 +67,13 @@ Buffer map_host_memory(int64_t bytes) {
 std::vector<Buffer> allocate_host_blocks(const std::vector<int64_t>& sizes) {
   int64_t total = 0;
   for (const int64_t bytes : sizes) total = checked_add(total, round_up(bytes, kTensorAlignment));
-  const Buffer arena = map_host_memory(total);
+  const auto arena = std::make_shared<Arena>(total);
   std::vector<Buffer> blocks;
   blocks.reserve(sizes.size());
-  std::byte* next = arena.get();
+  int64_t next = 0;
   for (const int64_t bytes : sizes) {
-    blocks.emplace_back(next,
-                        [arena, bytes](std::byte* block) { release_whole_pages(block, bytes); });
+    const Range block{next, next + bytes};
+    blocks.emplace_back(arena->take(block), [arena, block](std::byte*) { arena->release(block); });
     next += round_up(bytes, kTensorAlignment);
   }
   return blocks;

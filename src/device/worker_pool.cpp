@@ -4,6 +4,9 @@
 
 #include <atomic>
 #include <chrono>
+#include <system_error>
+
+#include "core/errors.h"
 
 namespace tpload {
 
@@ -43,6 +46,10 @@ WorkerPool::WorkerPool(int threads, const std::vector<int>& cpus) {
         work(worker);
       });
     }
+  } catch (const std::system_error& error) {
+    stop();
+    throw failure("cannot start a thread: ", error.code().message(),
+                  "; lower --threads, or raise the job's limits on memory and processes");
   } catch (...) {
     stop();
     throw;

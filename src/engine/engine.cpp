@@ -12,13 +12,11 @@ constexpr double kIdleSeconds = 20e-3;
 
 }  // namespace
 
-Engine::Engine(const Plan& plan, std::span<const Target> targets, const Parts& parts,
-               int64_t bounce_bytes)
+Engine::Engine(const Plan& plan, std::span<const Target> targets, const Parts& parts)
     : plan_(plan), targets_(targets), parts_(parts) {
-  for (int worker = 0; worker < parts.pool.size(); ++worker) {
-    readers_.emplace_back(parts.files, parts.observer, targets, parts.device.is_host(),
-                          bounce_bytes);
-  }
+  readers_.reserve(parts.bounces.size());
+  for (const Bounce& bounce : parts.bounces)
+    readers_.emplace_back(parts.files, parts.observer, targets, parts.device.is_host(), bounce);
   allocate_staging();
 }
 
@@ -45,21 +43,24 @@ void Engine::allocate_staging() {
 }
 
 void Engine::prepare_device() {
+  // Kernels need loading ahead only where one could wait on a blocked exchange.
+  if (!plan_.job_exchanges) return parts_.device.prepare({});
   std::set<std::pair<DType, DType>> copies;
   for (const Round& round : plan_.rounds) {
     for (const Read& read : round.reads)
       copies.emplace(read.view.dtype, targets_[read.slot].memory.view.dtype);
-    for (const Receive& receive : round.receives) {
-      copies.emplace(receive.view.dtype, targets_[receive.slot].memory.view.dtype);
-    }
+    for (const Receipt& receipt : round.receipts)
+      copies.emplace(receipt.view.dtype, targets_[receipt.slot].memory.view.dtype);
   }
   parts_.device.prepare({copies.begin(), copies.end()});
 }
 
-void Engine::run(const std::function<void(const Status&)>& watch) {
-  const double start = now();
-  // The first rounds' reads go ahead of all else, since other ranks wait for them.
+void Engine::start() {
   for (Lane& lane : lanes_) advance(lane, false);
+}
+
+void Engine::run(const std::function<void(const Status&)>& watch) {
+  const double began_at = now();
   PendingPtr direct_reads =
       start_reads(plan_.direct_reads, nullptr, WorkerPool::Priority::background);
   prepare_device();
@@ -72,13 +73,13 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
     const bool advanced = advance_lanes();
     if (direct_reads && direct_reads->done()) {
       direct_reads = nullptr;
-      parts_.timeline.add("read", start, 1);
+      parts_.timeline.add("read", began_at, 1);
     }
     const bool zeroed = is_done(zeroing);
     const bool reading = direct_reads || any_lane_at(Step::reading);
     const bool copying = !zeroed || any_lane_at(Step::uploading) || any_lane_at(Step::placing);
     const bool exchanging = any_lane_at(Step::exchanging);
-    watch({bytes_read_, advanced, reading ? "reading" : copying ? "copying to its device" : ""});
+    watch({bytes_read_, advanced, own_work(reading, copying)});
     if (advanced) continue;
     if (!reading && !copying && !exchanging) break;
     parts_.pool.wait(exchanging || (copying && !parts_.device.is_host()) ? kPollSeconds
@@ -89,6 +90,13 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
 
 bool Engine::any_lane_at(Step step) const {
   return std::ranges::any_of(lanes_, [&](const Lane& lane) { return lane.step == step; });
+}
+
+std::string_view Engine::own_work(bool reading, bool copying) const {
+  if (reading) return "reading";
+  if (copying) return "copying to its device";
+  return parts_.transport != nullptr && any_lane_at(Step::exchanging) ? parts_.transport->own_work()
+                                                                      : "";
 }
 
 bool Engine::advance_lanes() {
@@ -158,24 +166,27 @@ PendingPtr Engine::start_reads(std::span<const Read> reads, std::byte* outbox,
       priority);
 }
 
-bool Engine::lands_directly(const Receive& receive) const {
-  const View place = targets_[receive.slot].memory.view.narrowed(receive.view.box);
-  return place.dtype == receive.view.dtype && place.is_dense();
+bool Engine::lands_directly(const Receipt& receipt) const {
+  const View& whole = targets_[receipt.slot].memory.view;
+  return receipt.sole_of && whole.dtype == receipt.view.dtype &&
+         whole.narrowed(receipt.view.box).is_dense();
 }
 
 PendingPtr Engine::start_exchange(const Lane& lane) {
   if (lane.round->sends.empty() && lane.round->receives.empty()) return nullptr;
-  std::vector<Message> sends;
-  for (const auto& [peer, offset, bytes] : lane.round->sends)
-    sends.push_back({peer, lane.outbox + offset, bytes});
-  std::vector<Message> receives;
-  for (const Receive& receive : lane.round->receives) {
-    const Memory place = lands_directly(receive)
-                             ? targets_[receive.slot].memory.narrowed(receive.view.box)
-                             : Memory{lane.inbox, receive.view};
-    receives.push_back({receive.peer, place.data(), receive.view.bytes()});
+  const auto messages = [](const std::vector<Transfer>& transfers, std::byte* box) {
+    std::vector<Message> all;
+    all.reserve(transfers.size());
+    for (const auto& [peer, offset, bytes] : transfers) all.push_back({peer, box + offset, bytes});
+    return all;
+  };
+  std::vector<Message> receives = messages(lane.round->receives, lane.inbox);
+  for (const Receipt& receipt : lane.round->receipts) {
+    if (!receipt.sole_of || !lands_directly(receipt)) continue;
+    receives[*receipt.sole_of].data =
+        targets_[receipt.slot].memory.narrowed(receipt.view.box).data();
   }
-  return parts_.transport->exchange(std::move(sends), std::move(receives));
+  return parts_.transport->exchange(messages(lane.round->sends, lane.outbox), std::move(receives));
 }
 
 Copy Engine::copy_into(int slot, const Dims& at, const Memory& from) const {
@@ -186,9 +197,10 @@ Copy Engine::copy_into(int slot, const Dims& at, const Memory& from) const {
 
 PendingPtr Engine::start_placing(const Lane& lane) {
   std::vector<Copy> copies;
-  for (const Receive& receive : lane.round->receives) {
-    if (lands_directly(receive)) continue;
-    copies.push_back(copy_into(receive.slot, receive.view.box.origin, {lane.inbox, receive.view}));
+  copies.reserve(lane.round->receipts.size());
+  for (const Receipt& receipt : lane.round->receipts) {
+    if (lands_directly(receipt)) continue;
+    copies.push_back(copy_into(receipt.slot, receipt.view.box.origin, {lane.inbox, receipt.view}));
   }
   // On the host, the readers have placed this rank's own parts already.
   for (const Read& read : parts_.device.is_host() ? std::span<const Read>() : lane.round->reads) {

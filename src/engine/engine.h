@@ -19,6 +19,7 @@ class Engine {
   struct Parts {
     SourceFiles& files;
     WorkerPool& pool;
+    std::span<const Bounce> bounces;  ///< One for each of the pool's threads.
     Device& device;
     Transport* transport;  ///< May be null if the plan has no messages.
     Timeline& timeline;
@@ -32,11 +33,14 @@ class Engine {
   };
 
   /// Allocates the staging. `plan` and `targets` outlive the engine.
-  Engine(const Plan& plan, std::span<const Target> targets, const Parts& parts,
-         int64_t bounce_bytes);
+  Engine(const Plan& plan, std::span<const Target> targets, const Parts& parts);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
+
+  /// Starts the first rounds' reads, which other ranks wait for. On a GPU, the targets need no
+  /// memory until `run`.
+  void start();
 
   /// Calls `watch` every few milliseconds, which may throw to stop it. After any exception, work
   /// may still be queued on the device and the transport: settle them before freeing memory.
@@ -65,9 +69,10 @@ class Engine {
                          WorkerPool::Priority priority);
   PendingPtr start_exchange(const Lane& lane);
   PendingPtr start_placing(const Lane& lane);
-  bool lands_directly(const Receive& receive) const;
+  bool lands_directly(const Receipt& receipt) const;
   Copy copy_into(int slot, const Dims& at, const Memory& from) const;
   bool any_lane_at(Step step) const;
+  std::string_view own_work(bool reading, bool copying) const;
 
   const Plan& plan_;
   std::span<const Target> targets_;

@@ -20,17 +20,19 @@ Range hull(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.en
 
 }  // namespace
 
+Bounce::Bounce(int64_t most_bytes)
+    : bytes(round_down(most_bytes, kAlignment)), memory(map_host_memory(bytes)) {}
+
 Reader::Reader(SourceFiles& files, const ReadObserver& observer, std::span<const Target> targets,
-               bool targets_on_host, int64_t bounce_bytes)
+               bool targets_on_host, Bounce bounce)
     : files_(files),
       observer_(observer),
       targets_(targets),
       targets_on_host_(targets_on_host),
-      bounce_bytes_(round_down(bounce_bytes, kAlignment)),
-      bounce_(map_host_memory(bounce_bytes_)) {}
+      bounce_(std::move(bounce)) {}
 
 int64_t Reader::window_bytes(Access access, bool composing) const {
-  const int64_t room = round_down(bounce_bytes_ / (composing ? 2 : 1), kAlignment) - 2 * kAlignment;
+  const int64_t room = round_down(bounce_.bytes / (composing ? 2 : 1), kAlignment) - 2 * kAlignment;
   return access == Access::cached ? std::min(room, kCachedWindow) : room;
 }
 
@@ -110,10 +112,10 @@ void Reader::carry_out(const Read& read, std::byte* outbox) {
 }
 
 void Reader::compose(const Read& read, const Outlet& outlet) {
-  const int64_t quarter = bounce_bytes_ / 4;
+  const int64_t quarter = bounce_.bytes / 4;
   const std::vector<Piece>& terms = read.piece->terms;
   for_each_window(View::dense(read.view.box, read.view.dtype), quarter, [&](const View& window) {
-    const Memory result{bounce_.get() + 2 * quarter, View::dense(window.box, window.dtype)};
+    const Memory result{bounce_.memory.get() + 2 * quarter, View::dense(window.box, window.dtype)};
     const Memory term{result.base + quarter, result.view};
     gather(terms.empty() ? *read.piece : terms.front(), result);
     for (std::size_t i = 1; i < terms.size(); ++i) {
@@ -143,7 +145,7 @@ void Reader::transfer(const View& stored, const Outlet& outlet) {
   for_each_window(stored, skips_gaps ? std::min(run, longest) : longest, [&](const View& window) {
     if (read_in_place(window, outlet) || scatter_rows(window, outlet)) return;
     if (hull(fetched_, window.byte_range()) != fetched_) fetch(window.byte_range());
-    Memory source{bounce_.get(), window};
+    Memory source{bounce_.memory.get(), window};
     source.view.offset -= fetched_.begin;
     deliver(source, outlet);
   });
@@ -213,10 +215,10 @@ void Reader::deliver(const Memory& source, const Outlet& outlet) const {
 
 void Reader::fetch(Range range) {
   if (access_ == Access::direct) {
-    file_->read_aligned(range, bounce_.get());
+    file_->read_aligned(range, bounce_.memory.get());
     range.begin = round_down(range.begin, kAlignment);
   } else {
-    file_->read(range, bounce_.get());
+    file_->read(range, bounce_.memory.get());
   }
   fetched_ = range;
   files_.count_read(range.size());

@@ -11,14 +11,21 @@
 
 namespace tpload {
 
+/// A reader thread's own buffer, for what cannot go from the file straight to its place.
+struct Bounce {
+  static constexpr int64_t kLeast = 32 * kKiB;
+
+  explicit Bounce(int64_t most_bytes);
+
+  int64_t bytes = 0;
+  Buffer memory;
+};
+
 /// One thread's way of carrying out reads: into the outbox, and into tensors on the host.
 class Reader {
  public:
-  /// The least `bounce_bytes`.
-  static constexpr int64_t kLeastBounce = 32 * kKiB;
-
   Reader(SourceFiles& files, const ReadObserver& observer, std::span<const Target> targets,
-         bool targets_on_host, int64_t bounce_bytes);
+         bool targets_on_host, Bounce bounce);
 
   /// Cuts reads into runs for `run`: neighbours in one file, about one request's worth.
   std::vector<std::span<const Read>> group(std::span<const Read> reads) const;
@@ -48,8 +55,7 @@ class Reader {
   const ReadObserver& observer_;
   std::span<const Target> targets_;
   bool targets_on_host_;
-  int64_t bounce_bytes_;
-  Buffer bounce_;  ///< While composing, its second half holds the result and one term.
+  Bounce bounce_;  ///< While composing, its second half holds the result and one term.
 
   // The run at hand.
   int file_index_ = -1;

@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "core/errors.h"
+#include "io/drafts.h"
 
 namespace tpload {
 namespace {
@@ -21,6 +22,7 @@ Error write_error(const std::string& path) {
 }  // namespace
 
 OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
+  const auto delay = delay_removal_of_drafts();
   unlink(path_.c_str());
   descriptor_ = Descriptor(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!descriptor_) throw write_error(path_);

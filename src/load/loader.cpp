@@ -113,7 +113,7 @@ void Loader::load() {
     if (passes[i].home != Home::disk()) run_pass(passes[i], requests[i]);
   }
   if (offload) offload->fill();
-  std::ranges::sort(held_, {}, &HeldTensor::index);
+  if (passes.size() > 1) std::ranges::sort(*held_, {}, &HeldTensor::index);
 }
 
 void Loader::run_pass(const Pass& pass, const PlanRequest& request) {
@@ -122,38 +122,45 @@ void Loader::run_pass(const Pass& pass, const PlanRequest& request) {
   std::unique_ptr<Device>& device = devices_[gpu];
   if (!device) device = source_.open_device(gpu);
   const Plan plan = make_plan(request, job_.rank());
-  const double planned_at = source_.timeline().add("plan", began_at);
-  source_.mover().run(plan, *device, [&] {
-    Mover::Destination destination{allocate(pass, *device), held_};
-    source_.timeline().add("allocate", planned_at);
-    return destination;
-  });
+  Mover::Destination destination{targets_of(pass), held_, [&](std::span<Target> targets) {
+                                   allocate(pass, *device, targets);
+                                 }};
+  source_.timeline().add("plan", began_at);
+  source_.mover().run(plan, *device, std::move(destination));
 }
 
-std::vector<Target> Loader::allocate(const Pass& pass, Device& device) {
-  const int rank = job_.rank();
+std::vector<Target> Loader::targets_of(const Pass& pass) const {
   std::vector<Target> targets;
-  std::vector<TensorType> types;
-  std::vector<std::size_t> own_slots;
   targets.reserve(pass.slots.size());
-  for (const auto& [tensor, stages] : pass.slots) {
-    const TensorType type{placement_.tensors[tensor].dtype, placement_.shape(rank, tensor)};
-    if (const auto home = placement_.home(rank, tensor); home && home->tier == pass.home.tier) {
-      own_slots.push_back(targets.size());
-      types.push_back(type);
-    }
-    targets.push_back({tensor,
-                       &checkpoint().tensors[tensor].name,
-                       {nullptr, View::dense(Box::whole(type.shape), type.dtype)},
+  for (const Pass::Slot& slot : pass.slots) {
+    const View view = View::dense(Box::whole(placement_.shape(job_.rank(), slot.tensor)),
+                                  placement_.tensors[slot.tensor].dtype);
+    targets.push_back({slot.tensor,
+                       &checkpoint().tensors[slot.tensor].name,
+                       {nullptr, view},
                        !options_.allow_overflow});
   }
-  std::vector<Allocation> allocations = device.allocate(types);
-  for (std::size_t i = 0; i < allocations.size(); ++i) {
-    Target& target = targets[own_slots[i]];
-    target.memory.base = allocations[i].data;
-    held_.push_back({target.tensor, types[i], std::move(allocations[i]), &device});
-  }
   return targets;
+}
+
+void Loader::allocate(const Pass& pass, Device& device, std::span<Target> targets) {
+  const double began_at = now();
+  std::vector<Target*> own;
+  std::vector<TensorType> types;
+  types.reserve(targets.size());
+  for (Target& target : targets) {
+    const auto home = placement_.home(job_.rank(), target.tensor);
+    if (!home || home->tier != pass.home.tier) continue;
+    own.push_back(&target);
+    types.push_back({target.memory.view.dtype, target.memory.view.box.shape});
+  }
+  std::vector<Allocation> allocations = device.allocate(types);
+  held_->reserve(held_->size() + own.size());
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    own[i]->memory.base = allocations[i].data;
+    held_->push_back({own[i]->tensor, types[i], std::move(allocations[i]), &device});
+  }
+  source_.timeline().add("allocate", began_at);
 }
 
 Report Loader::report() {
@@ -162,7 +169,7 @@ Report Loader::report() {
     if (gpu >= 0) names.push_back(device->name());
   }
   const auto on_host = [](const HeldTensor& held) { return held.device->is_host(); };
-  if (names.empty() || std::ranges::any_of(held_, on_host)) names.emplace_back("cpu");
+  if (names.empty() || std::ranges::any_of(held(), on_host)) names.emplace_back("cpu");
   return source_.report(join(names, ","), placement_.bytes_placed(job_.rank()));
 }
 

@@ -34,7 +34,7 @@ class Loader {
   const DeviceMap& device_map() const { return placement_.device_map; }
 
   /// In the checkpoint's order. Those on disk are not among them.
-  const std::vector<HeldTensor>& held() const { return held_; }
+  const std::vector<HeldTensor>& held() const { return *held_; }
 
   /// The local GPU of a stage that this rank holds; -1 if the stage is in host memory.
   int gpu_of(int stage) const;
@@ -48,7 +48,8 @@ class Loader {
   void require_room();
   std::vector<std::size_t> tensors_on_disk() const;
   void run_pass(const Pass& pass, const PlanRequest& request);
-  std::vector<Target> allocate(const Pass& pass, Device& device);
+  std::vector<Target> targets_of(const Pass& pass) const;
+  void allocate(const Pass& pass, Device& device, std::span<Target> targets);
 
   Job& job_;
   const Options& options_;
@@ -56,7 +57,8 @@ class Loader {
   MapRequest request_;
   Placement placement_;
   std::map<int, std::unique_ptr<Device>> devices_;  ///< By GPU; the host is -1.
-  std::vector<HeldTensor> held_;
+  /// Shared, so that a failed pass can keep what a device may still write to.
+  std::shared_ptr<std::vector<HeldTensor>> held_ = std::make_shared<std::vector<HeldTensor>>();
 };
 
 }  // namespace tpload

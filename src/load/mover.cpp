@@ -6,10 +6,6 @@
 namespace tpload {
 namespace {
 
-/// From the page cache, shorter runs cost more in system calls than in passing them to another
-/// rank.
-constexpr int64_t kShortestCachedRun = 64 * kKiB;
-
 /// A disk or a file server needs many requests in flight, however few the CPUs.
 constexpr int kLeastThreadsForDisks = 8;
 constexpr int kMostThreads = 16;
@@ -50,18 +46,23 @@ Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files
     all_cached &= sources.back().access == Access::cached;
     traits_.push_back({.readers = sources.back().location.readers});
     if (probed[file].cached_everywhere && options.exchange == Exchange::automatic) {
-      traits_.back().shortest_run = kShortestCachedRun;
+      traits_.back().assume_cached();
     }
   }
   files_ = std::make_unique<SourceFiles>(std::move(sources));
+  start_readers(all_cached);
+}
 
-  const int64_t bounce = StagingBudget::divide(options.staging, 1, true).bounce;
+void Mover::start_readers(bool all_cached) {
+  const int64_t bounce = StagingBudget::divide(options_.staging, 1, true).bounce;
   const int wanted =
-      std::clamp(hardware.cpus, all_cached ? 1 : kLeastThreadsForDisks, kMostThreads);
+      std::clamp(hardware_.cpus, all_cached ? 1 : kLeastThreadsForDisks, kMostThreads);
   const int64_t threads =
-      std::min<int64_t>(options.threads.value_or(wanted), bounce / Reader::kLeastBounce);
-  bounce_bytes_ =
+      std::min<int64_t>(options_.threads.value_or(wanted), bounce / Bounce::kLeast);
+  const int64_t each =
       std::min(bounce / threads, all_cached ? kMiB : 4 * kMiB + 2 * File::kDirectAlignment);
+  bounces_.reserve(threads);
+  while (std::ssize(bounces_) < threads) bounces_.emplace_back(each);
   pool_ = std::make_unique<WorkerPool>(static_cast<int>(threads));
 }
 
@@ -92,23 +93,27 @@ void Mover::require_readable(const Plan& plan) const {
     const std::vector<int>& readers = traits_[read.piece->file].readers;
     if (readers.empty() || std::ranges::binary_search(readers, job_.rank())) return;
     throw failure(printable(files_->path(read.piece->file)), ": is missing on this host, and only ",
-                  job_.describe(readers.front()),
-                  " and its like can read it; copy it here, or drop --exchange never");
+                  job_.describe(readers.front()), " and its like can read it; copy it here",
+                  options_.exchange == Exchange::never ? ", or drop --exchange never" : "");
   };
   std::ranges::for_each(plan.direct_reads, check);
   for (const Round& round : plan.rounds) std::ranges::for_each(round.reads, check);
 }
 
-void Mover::run(const Plan& plan, Device& device, const std::function<Destination()>& allocate) {
-  Destination destination;
+void Mover::run(const Plan& plan, Device& device, Destination destination) {
+  const auto allocate = [&] {
+    if (destination.allocate) destination.allocate(destination.targets);
+  };
   std::shared_ptr<Engine> engine;
   try {
     if (plan.job_exchanges) connect(device);
     require_readable(plan);
-    destination = allocate();
+    if (device.is_host()) allocate();
     engine = std::make_shared<Engine>(
         plan, destination.targets,
-        Engine::Parts{*files_, *pool_, device, transport_, timeline_, observer_}, bounce_bytes_);
+        Engine::Parts{*files_, *pool_, bounces_, device, transport_, timeline_, observer_});
+    engine->start();
+    if (!device.is_host()) allocate();
     engine->run([&](const Engine::Status& status) {
       job_.poll(bytes_read_ + status.bytes_read, status.advanced, status.own_work);
     });
@@ -146,7 +151,7 @@ void Mover::read(std::span<const Wanted> wanted) {
     request.demands.push_back({tensor->pieces, &slicings[i], {&kOnlyStage, 1}});
     destination.targets.push_back({i, &tensor->name, memory, !options_.allow_overflow});
   }
-  run(make_plan(request, 0), *make_host_device(*pool_), [&] { return std::move(destination); });
+  run(make_plan(request, 0), *make_host_device(*pool_), std::move(destination));
 }
 
 }  // namespace tpload

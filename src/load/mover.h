@@ -26,10 +26,14 @@ class Mover {
 
     /// Keeps their memory alive. It is leaked if a failure leaves a device or a lost peer writing.
     std::any owner;
+
+    /// If set, it gives the targets their memory. On a GPU, NCCL's start, pinning and the first
+    /// reads go on meanwhile.
+    std::function<void(std::span<Target>)> allocate;
   };
 
-  /// Runs a plan; collective if its job exchanges anything. NCCL starts while `allocate` runs.
-  void run(const Plan& plan, Device& device, const std::function<Destination()>& allocate);
+  /// Runs a plan; collective if its job exchanges anything.
+  void run(const Plan& plan, Device& device, Destination destination);
 
   /// A box of a tensor, and the host memory that is to hold it.
   struct Wanted {
@@ -52,6 +56,7 @@ class Mover {
   double finished_at() const { return finished_at_; }
 
  private:
+  void start_readers(bool all_cached);
   void connect(const Device& device);
   void require_readable(const Plan& plan) const;
 
@@ -62,7 +67,7 @@ class Mover {
   ReadObserver observer_;
   std::vector<FileTraits> traits_;
   std::unique_ptr<SourceFiles> files_;
-  int64_t bounce_bytes_ = 0;
+  std::vector<Bounce> bounces_;
   std::unique_ptr<WorkerPool> pool_;
   std::unique_ptr<Transport> nccl_;
   Transport* transport_ = nullptr;

@@ -5,6 +5,7 @@
 #include "load/agreement.h"
 #include "load/option_table.h"
 #include "load/report.h"
+#include "load/trace.h"
 
 namespace tpload {
 
@@ -44,7 +45,8 @@ Report Source::report(const std::string& device, int64_t bytes_placed) {
                        .peak_rss = peak_rss(),
                        .seconds = std::max(mover_->finished_at() - started_at_, 0.0),
                        .phases = timeline_.seconds_by_phase()};
-  return gather_report(job_, own, mover_->transport_name(), warnings_);
+  write_trace(job_, timeline_, options_.trace);
+  return gather_report(job_, own, mover_->transport_name(), warnings_, timeline_);
 }
 
 }  // namespace tpload

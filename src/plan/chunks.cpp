@@ -1,5 +1,7 @@
 #include "plan/chunks.h"
 
+#include <map>
+
 namespace tpload {
 namespace {
 
@@ -25,21 +27,105 @@ void find_regions(const Slicing& slicing, const Box& box, std::vector<Region>& r
   }
 }
 
+/// Gives each chunk a reader: a holder if one can see the file, and among those the least loaded.
+class ReaderChoice {
+ public:
+  explicit ReaderChoice(const PlanRequest& request)
+      : request_(request), mesh_(request.mesh), seat_load_(mesh_.seats()) {
+    constexpr int64_t kLeastTurnsEach = 16;
+    int64_t bytes = 0;
+    for (const Demand& demand : request.demands) {
+      for (const Piece& piece : demand.pieces) bytes += piece.view.bytes();
+    }
+    longest_turn_ =
+        std::clamp<int64_t>(bytes / (kLeastTurnsEach * mesh_.size()), 1, request.budget.chunk);
+  }
+
+  int choose(const Chunk& chunk) {
+    if (!continues_turn(chunk)) turn_ = {next_reader(chunk), chunk.file, chunk.view.offset};
+    seat_load_[mesh_.seat_of(turn_.reader)] += chunk.view.bytes();
+    return turn_.reader;
+  }
+
+ private:
+  /// Small neighbours in a file go to one reader, which then needs one request for them all.
+  struct Turn {
+    int reader = 0;
+    int file = -1;
+    int64_t begin = 0;
+  };
+
+  bool continues_turn(const Chunk& chunk) const {
+    const auto is_held = [&](const Region& region) {
+      return request_.demands[chunk.slot].holder(mesh_, *region.share, turn_.reader) != nullptr;
+    };
+    return chunk.file == turn_.file && chunk.view.offset >= turn_.begin &&
+           chunk.view.byte_range().end - turn_.begin <= longest_turn_ &&
+           std::ranges::any_of(chunk.regions, is_held);
+  }
+
+  int next_reader(const Chunk& chunk) {
+    const std::vector<int>& readers = request_.files[chunk.file].readers;
+    if (readers.empty()) {
+      const int seat = least_loaded_seat(chunk, [](int /*seat*/) { return true; });
+      return mesh_.rank(static_cast<int>(whose_turn(chunk, seat_load_[seat], mesh_.dp)), seat);
+    }
+    const ReadersBySeat& by_seat = readers_by_seat(chunk.file);
+    const int seat = least_loaded_seat(chunk, [&](int each) { return by_seat.contains(each); });
+    if (seat < 0) return readers[turns_of_outsiders_++ % readers.size()];
+    const std::vector<int>& replicas = by_seat.at(seat);
+    return replicas[whose_turn(chunk, seat_load_[seat], std::ssize(replicas))];
+  }
+
+  /// Replicas take turns by the bytes that their seat has read.
+  int64_t whose_turn(const Chunk& chunk, int64_t load, int64_t replicas) const {
+    const int64_t middle = load + std::max(chunk.view.bytes(), longest_turn_) / 2;
+    return middle / request_.budget.chunk % replicas;
+  }
+
+  /// -1 if no holder's seat is eligible.
+  template <class Eligible>
+  int least_loaded_seat(const Chunk& chunk, const Eligible& eligible) const {
+    int best = -1;
+    for (const Region& region : chunk.regions) {
+      request_.demands[chunk.slot].for_each_seat(mesh_, *region.share, [&](int seat) {
+        if ((best < 0 || seat_load_[seat] < seat_load_[best]) && eligible(seat)) best = seat;
+      });
+    }
+    return best;
+  }
+
+  using ReadersBySeat = std::map<int, std::vector<int>>;
+
+  const ReadersBySeat& readers_by_seat(int file) {
+    ReadersBySeat& by_seat = readers_by_seat_[file];
+    if (by_seat.empty()) {
+      for (const int rank : request_.files[file].readers)
+        by_seat[mesh_.seat_of(rank)].push_back(rank);
+    }
+    return by_seat;
+  }
+
+  const PlanRequest& request_;
+  const Mesh& mesh_;
+  int64_t longest_turn_ = 0;
+  Turn turn_;
+  std::vector<int64_t> seat_load_;
+  std::size_t turns_of_outsiders_ = 0;
+  std::map<int, ReadersBySeat> readers_by_seat_;  ///< By file.
+};
+
 class Dealer {
  public:
   Dealer(const PlanRequest& request, const ChunkVisitor& visit)
-      : request_(request),
-        mesh_(request.mesh),
-        visit_(visit),
-        seat_load_(mesh_.seats()),
-        rank_load_(mesh_.size()) {}
+      : request_(request), visit_(visit), readers_(request) {}
 
   void deal(int slot, const Piece& piece) {
     find_regions(*request_.demands[slot].slicing, piece.view.box, cells_);
-    const int64_t shortest_run = request_.files[piece.file].shortest_run;
+    const FileTraits& file = request_.files[piece.file];
     const auto worth_reading_alone = [&](const Region& cell) {
       const View view = piece.view.narrowed(cell.box);
-      return view.run() >= std::min(shortest_run, view.bytes());
+      return view.run() >= file.shortest_run || (file.cheap_requests && view.run() == view.bytes());
     };
     if (!std::ranges::all_of(cells_, worth_reading_alone)) {
       return cut(slot, piece, piece.view, request_.budget.chunk);
@@ -51,60 +137,22 @@ class Dealer {
 
  private:
   void cut(int slot, const Piece& piece, const View& view, int64_t limit) {
-    for_each_window(view, limit, [&](const View& window) {
+    const auto deal_window = [&](const View& window) {
       find_regions(*request_.demands[slot].slicing, window.box, regions_);
       if (regions_.empty()) return;
       Chunk chunk{slot, piece.file, window, 0, regions_, &piece};
       int64_t staged = 0;
-      for (const Region& region : regions_)
-        staged += round_up(chunk.bytes(region), kStagingAlignment);
+      for (const Region& region : regions_) staged += chunk.staged_bytes(region);
       if (staged > 2 * request_.budget.chunk) return cut(slot, piece, window, window.bytes() / 2);
-      chunk.reader = request_.files[piece.file].readers.empty() ? least_loaded_holder(chunk)
-                                                                : least_loaded_with_file(chunk);
-      seat_load_[mesh_.seat_of(chunk.reader)] += window.bytes();
-      rank_load_[chunk.reader] += window.bytes();
+      chunk.reader = readers_.choose(chunk);
       visit_(chunk);
-    });
-  }
-
-  template <class Visit>
-  void for_each_seat(const Chunk& chunk, const Visit& visit) const {
-    for (const Region& region : chunk.regions) {
-      request_.demands[chunk.slot].for_each_seat(mesh_, *region.share, visit);
-    }
-  }
-
-  /// Replicas take turns by the chunk's worth of bytes, which keeps small neighbours together.
-  int least_loaded_holder(const Chunk& chunk) const {
-    int best = -1;
-    for_each_seat(chunk, [&](int seat) {
-      if (best < 0 || seat_load_[seat] < seat_load_[best]) best = seat;
-    });
-    const int64_t middle = seat_load_[best] + chunk.view.bytes() / 2;
-    return mesh_.rank(static_cast<int>(middle / request_.budget.chunk % mesh_.dp), best);
-  }
-
-  /// A holder if one can see the file, else any rank that can.
-  int least_loaded_with_file(const Chunk& chunk) const {
-    const std::vector<int>& readers = request_.files[chunk.file].readers;
-    int best = -1;
-    const auto consider = [&](int rank) {
-      if (best < 0 || rank_load_[rank] < rank_load_[best]) best = rank;
     };
-    for_each_seat(chunk, [&](int seat) {
-      for (int rank = seat; rank < mesh_.size(); rank += mesh_.seats()) {
-        if (std::ranges::binary_search(readers, rank)) consider(rank);
-      }
-    });
-    if (best < 0) std::ranges::for_each(readers, consider);
-    return best;
+    for_each_window(view, limit, std::cref(deal_window));
   }
 
   const PlanRequest& request_;
-  const Mesh& mesh_;
   const ChunkVisitor& visit_;
-  std::vector<int64_t> seat_load_;
-  std::vector<int64_t> rank_load_;
+  ReaderChoice readers_;
   std::vector<Region> cells_;
   std::vector<Region> regions_;
 };
@@ -128,7 +176,7 @@ void for_each_own_chunk(const PlanRequest& request, int rank, const ChunkVisitor
   std::vector<Region> cells;
   for (const int slot : in_storage_order(request.demands)) {
     const Demand& demand = request.demands[slot];
-    if (!std::ranges::binary_search(demand.stages, request.mesh.stage_of(rank))) continue;
+    if (!demand.in_stage_of(request.mesh, rank)) continue;
     for (const Piece& piece : demand.pieces) {
       find_regions(*demand.slicing, piece.view.box, cells);
       for (const Region& cell : cells) {

@@ -26,6 +26,9 @@ struct Chunk {
   const Piece* piece = nullptr;  ///< `view` is a part of it.
 
   int64_t bytes(const Region& region) const { return region.box.elements() * width(view.dtype); }
+  int64_t staged_bytes(const Region& region) const {
+    return round_up(bytes(region), kStagingAlignment);
+  }
   int64_t bytes_read() const;
 };
 

@@ -18,16 +18,20 @@ struct Read {
   std::vector<Delivery> deliveries;
 };
 
-struct Send {
+/// One message, from the outbox or into the inbox.
+struct Transfer {
   int peer = 0;
-  int64_t outbox_offset = 0;
+  int64_t offset = 0;
   int64_t bytes = 0;
 };
 
-struct Receive {
-  int peer = 0;
+/// A part of a tensor that another rank has read.
+struct Receipt {
   int slot = 0;
   View view;  ///< In the inbox; its box is in the coordinates of the rank's tensor.
+
+  /// The receive that brings it and nothing else. Small parts share one, and have none.
+  std::optional<std::size_t> sole_of;
 };
 
 /// Reads that fill an outbox, and one exchange. Two ranks list their messages to each other in the
@@ -35,8 +39,9 @@ struct Receive {
 struct Round {
   int64_t number = 0;
   std::vector<Read> reads;
-  std::vector<Send> sends;
-  std::vector<Receive> receives;
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  std::vector<Receipt> receipts;
   int64_t outbox_bytes = 0;
   int64_t inbox_bytes = 0;
 };

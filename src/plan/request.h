@@ -15,6 +15,15 @@ struct Demand {
   const Slicing* slicing = nullptr;
   std::span<const int> stages;
 
+  bool in_stage_of(const Mesh& mesh, int rank) const {
+    return std::ranges::binary_search(stages, mesh.stage_of(rank));
+  }
+
+  /// Null if that rank does not hold the share.
+  const Share::Holder* holder(const Mesh& mesh, const Share& share, int rank) const {
+    return in_stage_of(mesh, rank) ? share.holder(mesh.tp_index_of(rank)) : nullptr;
+  }
+
   /// Visits the seats that hold a share.
   template <class Visit>
   void for_each_seat(const Mesh& mesh, const Share& share, const Visit& visit) const {
@@ -31,6 +40,15 @@ struct FileTraits {
 
   /// The ranks that can see the file, in order; empty if all can.
   std::vector<int> readers;
+
+  /// Whether a rank also reads a shorter part of its own, if that is in one run.
+  bool cheap_requests = false;
+
+  /// Every rank has the file in its page cache, where a request costs one system call.
+  void assume_cached() {
+    shortest_run = 64 * kKiB;
+    cheap_requests = true;
+  }
 };
 
 /// How one rank's staging is spent.
@@ -42,6 +60,9 @@ struct StagingBudget {
   int64_t chunk = 0;   ///< The most that one read covers.
   int64_t box = 0;     ///< A round's outbox, and its inbox.
   int64_t bounce = 0;  ///< The buffers of all reader threads together.
+
+  /// Up to this size, a message of its own costs a part more than a second copy does.
+  int64_t largest_packed = 128 * kKiB;
 
   static StagingBudget divide(int64_t staging, int replicas, bool on_host);
 };

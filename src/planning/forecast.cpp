@@ -52,9 +52,7 @@ std::vector<Traffic> follow_passes(const Forecast& forecast, const Options& opti
                                    const Nodes& nodes) {
   const Mesh& mesh = forecast.placement.mesh;
   FileTraits traits{.readers = ranks_with_files(nodes, mesh)};
-  if (options.io == Io::cached && options.exchange == Exchange::automatic) {
-    traits.shortest_run = 64 * kKiB;
-  }
+  if (options.io == Io::cached && options.exchange == Exchange::automatic) traits.assume_cached();
   std::vector<Traffic> passes;
   for (const Pass& pass : passes_of(forecast.placement)) {
     const PlanRequest request{

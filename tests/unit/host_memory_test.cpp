@@ -25,4 +25,17 @@ TEST(HostMemory, FreeingABlockReturnsItsPagesAndSparesItsNeighbours) {
   EXPECT_EQ(blocks[2].get()[0], std::byte{3});
 }
 
+TEST(HostMemory, SmallBlocksReturnTheirPageWithTheLastOfThem) {
+  std::vector<Buffer> blocks = allocate_host_blocks(std::vector(64, 64 * kKiB));
+  for (const Buffer& block : blocks) std::memset(block.get(), 1, 64 * kKiB);
+  std::byte* first = blocks[0].get();
+  for (int i = 1; i < 32; ++i) blocks[i] = nullptr;
+  EXPECT_EQ(first[0], std::byte{1});
+  blocks[0] = nullptr;
+  unsigned char state = 0;
+  ASSERT_EQ(mincore(first, getpagesize(), &state), 0);
+  EXPECT_EQ(state & 1, 0);
+  EXPECT_EQ(blocks[32].get()[0], std::byte{1});
+}
+
 }  // namespace tpload

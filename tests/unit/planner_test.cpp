@@ -4,6 +4,7 @@
 #include <map>
 #include <random>
 
+#include "plan/chunks.h"
 #include "plan/plan.h"
 
 // Plays all ranks' plans against each other. A stored byte's value is its place in the files, so
@@ -43,11 +44,12 @@ class RandomJob {
   RandomJob(unsigned seed, const Mesh& mesh, int tensor_count) : random_(seed) {
     const int64_t chunk = 16 << between(0, 7);
     request = {.mesh = mesh,
-               .budget = {chunk, 3 * chunk},
+               .budget = {chunk, 3 * chunk, 0, between(0, 64)},
                .exchange = between(0, 3) > 0,
                .stage_everything = between(0, 1) == 1};
     for (int file = 0; file < kFiles; ++file) {
       request.files.push_back({int64_t{1} << between(0, 10)});
+      request.files.back().cheap_requests = between(0, 1) == 1;
       const int readers = request.exchange && between(0, 3) == 0 ? between(1, mesh.size()) : 0;
       for (int rank = mesh.size() - readers; rank < mesh.size(); ++rank)
         request.files.back().readers.push_back(rank);
@@ -173,6 +175,20 @@ class Simulation {
  private:
   using Outbox = std::map<int64_t, std::pair<Values, int64_t>>;  ///< Values and bytes, by offset.
 
+  struct Sent {
+    int64_t bytes = 0;
+    Outbox parts;  ///< By their offsets in the message.
+  };
+
+  static void put(Outbox& box, int64_t offset, const Values& values, int64_t bytes) {
+    const auto next = box.lower_bound(offset);
+    EXPECT_TRUE(next == box.end() || offset + bytes <= next->first);
+    EXPECT_TRUE(next == box.begin() ||
+                std::prev(next)->first + std::prev(next)->second.second <= offset);
+    EXPECT_EQ(offset % kStagingAlignment, 0);
+    box[offset] = {values, bytes};
+  }
+
   void write(int rank, int slot, const Box& box, const Values& values) {
     const Dims& shape = job_.tensors[slot].slicing.shapes[mesh_.tp_index_of(rank)];
     ASSERT_TRUE(Box::whole(shape).contains(box));
@@ -199,9 +215,7 @@ class Simulation {
       if (delivery.at) write(rank, read.slot, {*delivery.at, delivery.box.shape}, values);
       EXPECT_TRUE(delivery.outbox_offset || !job_.request.stage_everything);
       if (!delivery.outbox_offset) continue;
-      EXPECT_TRUE(outbox.empty() || outbox.rbegin()->first + outbox.rbegin()->second.second <=
-                                        *delivery.outbox_offset);
-      outbox[*delivery.outbox_offset] = {values, std::ssize(values) * width(read.view.dtype)};
+      put(outbox, *delivery.outbox_offset, values, std::ssize(values) * width(read.view.dtype));
     }
   }
 
@@ -214,9 +228,12 @@ class Simulation {
       outbox.clear();
       for (const Read& staged : round.reads) read(rank, staged, outbox);
       for (const auto& [peer, offset, bytes] : round.sends) {
-        EXPECT_TRUE(peer != rank && bytes == outbox.at(offset).second &&
-                    offset + bytes <= round.outbox_bytes);
-        in_flight_[{round.number, rank, peer}].push_back(outbox.at(offset).first);
+        EXPECT_TRUE(peer != rank && offset + bytes <= round.outbox_bytes);
+        Sent& sent = in_flight_[{round.number, rank, peer}].emplace_back(Sent{bytes});
+        for (auto part = outbox.find(offset);
+             part != outbox.end() && part->first + part->second.second <= offset + bytes; ++part) {
+          sent.parts[part->first - offset] = part->second;
+        }
       }
     }
     // Rounds in the same order on all ranks are what rules out a deadlock.
@@ -227,16 +244,23 @@ class Simulation {
 
   void receive(int rank, const Plan& plan) {
     for (const Round& round : plan.rounds) {
-      int64_t filled = 0;
-      for (const auto& [peer, slot, view] : round.receives) {
-        EXPECT_LE(std::exchange(filled, view.offset + view.bytes()), view.offset);
+      Outbox inbox;
+      for (const auto& [peer, offset, bytes] : round.receives) {
         const auto sent = in_flight_.find({round.number, peer, rank});
         ASSERT_NE(sent, in_flight_.end()) << "a receive has no send in its round";
-        write(rank, slot, view.box, sent->second.front());
+        EXPECT_TRUE(bytes == sent->second.front().bytes && offset + bytes <= round.inbox_bytes);
+        for (const auto& [at, part] : sent->second.front().parts)
+          put(inbox, offset + at, part.first, part.second);
         sent->second.pop_front();
         if (sent->second.empty()) in_flight_.erase(sent);
       }
-      EXPECT_LE(filled, round.inbox_bytes);
+      EXPECT_EQ(inbox.size(), round.receipts.size());
+      for (const auto& [slot, view, sole_of] : round.receipts) {
+        write(rank, slot, view.box, inbox.at(view.offset).first);
+        if (!sole_of) continue;
+        EXPECT_EQ(round.receives.at(*sole_of).offset, view.offset);
+        EXPECT_EQ(round.receives.at(*sole_of).bytes, view.bytes());
+      }
     }
   }
 
@@ -254,7 +278,7 @@ class Simulation {
   const Mesh& mesh_;
   std::vector<std::map<int, Values>> held_;
   std::map<int64_t, int> times_read_;
-  std::map<std::tuple<int64_t, int, int>, std::deque<Values>> in_flight_;  ///< By round, from, to.
+  std::map<std::tuple<int64_t, int, int>, std::deque<Sent>> in_flight_;  ///< By round, from, to.
 };
 
 }  // namespace
@@ -277,9 +301,38 @@ TEST(Planner, WritesEveryWantedElementOnceOn1024Ranks) {
   }
 }
 
+TEST(Planner, SmallTensorsAreReadInLongRunsAndSentInFewMessages) {
+  constexpr int kTensors = 4096;
+  constexpr int kStage = 0;
+  const Dims shape{64, 1024};
+  const SplitRule rule{0, {Split{"", Split::Kind::rows, 64, 1, 64}}};
+  const Slicing slicing = slice_tensor(shape, &rule, 4);
+  std::vector<Piece> pieces(kTensors);
+  PlanRequest request{
+      .mesh = {4}, .files = {{}}, .budget = StagingBudget::divide(256 * kMiB, 1, true)};
+  request.demands.reserve(kTensors);
+  for (int i = 0; i < kTensors; ++i) {
+    pieces[i].view = View::dense(Box::whole(shape), DType::uint8, i * shape.product());
+    request.demands.push_back({{&pieces[i], 1}, &slicing, {&kStage, 1}});
+  }
+  for (int rank = 0; rank < 4; ++rank) {
+    const Plan plan = make_plan(request, rank);
+    int64_t runs = 0;
+    int64_t end = -1;
+    for (const Round& round : plan.rounds) {
+      EXPECT_LE(round.sends.size(), 3U);
+      for (const Read& read : round.reads)
+        runs += std::exchange(end, read.view.byte_range().end) != read.view.offset ? 1 : 0;
+    }
+    EXPECT_EQ(plan.bytes_read, 64 * kMiB);
+    EXPECT_TRUE(plan.direct_reads.empty());
+    EXPECT_EQ(runs, plan.bytes_read / request.budget.chunk);
+  }
+}
+
 TEST(Planner, TheLeastStagingHoldsAllItsBuffers) {
   for (const int64_t staging : {StagingBudget::kLeast, 100 * kMiB + 1, 64 * kGiB}) {
-    const auto [chunk, box, bounce] = StagingBudget::divide(staging, 1024, false);
+    const auto [chunk, box, bounce, packed] = StagingBudget::divide(staging, 1024, false);
     EXPECT_LE(2 * box * StagingBudget::kLanes + bounce, staging);
     EXPECT_LE(2 * chunk, box);
   }
