@@ -63,7 +63,7 @@ void Mover::start_readers(bool all_cached) {
       std::min(bounce / threads, all_cached ? kMiB : 4 * kMiB + 2 * File::kDirectAlignment);
   bounces_.reserve(threads);
   while (std::ssize(bounces_) < threads) bounces_.emplace_back(each);
-  pool_ = std::make_unique<WorkerPool>(static_cast<int>(threads));
+  pool_ = std::make_unique<WorkerPool>(static_cast<int>(threads), hardware_.reader_cpus);
 }
 
 PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
@@ -100,6 +100,15 @@ void Mover::require_readable(const Plan& plan) const {
   for (const Round& round : plan.rounds) std::ranges::for_each(round.reads, check);
 }
 
+std::shared_ptr<Engine> Mover::make_engine(const Plan& plan, Device& device,
+                                           std::span<const Target> targets) {
+  // Pinned staging lies on the NUMA node of whoever touches it first, and new threads inherit this.
+  const ScopedAffinity near_gpu(hardware_.reader_cpus);
+  return std::make_shared<Engine>(
+      plan, targets,
+      Engine::Parts{*files_, *pool_, bounces_, device, transport_, timeline_, observer_});
+}
+
 void Mover::run(const Plan& plan, Device& device, Destination destination) {
   const auto allocate = [&] {
     if (destination.allocate) destination.allocate(destination.targets);
@@ -109,9 +118,7 @@ void Mover::run(const Plan& plan, Device& device, Destination destination) {
     if (plan.job_exchanges) connect(device);
     require_readable(plan);
     if (device.is_host()) allocate();
-    engine = std::make_shared<Engine>(
-        plan, destination.targets,
-        Engine::Parts{*files_, *pool_, bounces_, device, transport_, timeline_, observer_});
+    engine = make_engine(plan, device, destination.targets);
     engine->start();
     if (!device.is_host()) allocate();
     engine->run([&](const Engine::Status& status) {

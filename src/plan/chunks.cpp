@@ -1,6 +1,7 @@
 #include "plan/chunks.h"
 
 #include <map>
+#include <utility>
 
 namespace tpload {
 namespace {
@@ -72,15 +73,18 @@ class ReaderChoice {
     }
     const ReadersBySeat& by_seat = readers_by_seat(chunk.file);
     const int seat = least_loaded_seat(chunk, [&](int each) { return by_seat.contains(each); });
-    if (seat < 0) return readers[turns_of_outsiders_++ % readers.size()];
+    if (seat < 0) {
+      const int64_t load = std::exchange(outsiders_load_, outsiders_load_ + chunk.view.bytes());
+      return readers[whose_turn(chunk, load, std::ssize(readers))];
+    }
     const std::vector<int>& replicas = by_seat.at(seat);
     return replicas[whose_turn(chunk, seat_load_[seat], std::ssize(replicas))];
   }
 
-  /// Replicas take turns by the bytes that their seat has read.
-  int64_t whose_turn(const Chunk& chunk, int64_t load, int64_t replicas) const {
+  /// Ranks that are equally fit take turns, by the bytes that they have read together.
+  int64_t whose_turn(const Chunk& chunk, int64_t load, int64_t ranks) const {
     const int64_t middle = load + std::max(chunk.view.bytes(), longest_turn_) / 2;
-    return middle / request_.budget.chunk % replicas;
+    return middle / request_.budget.chunk % ranks;
   }
 
   /// -1 if no holder's seat is eligible.
@@ -111,7 +115,7 @@ class ReaderChoice {
   int64_t longest_turn_ = 0;
   Turn turn_;
   std::vector<int64_t> seat_load_;
-  std::size_t turns_of_outsiders_ = 0;
+  int64_t outsiders_load_ = 0;  ///< What is read for holders that cannot see the file.
   std::map<int, ReadersBySeat> readers_by_seat_;  ///< By file.
 };
 
