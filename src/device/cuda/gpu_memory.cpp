@@ -102,7 +102,7 @@ std::vector<Allocation> allocate_gpu_tensors(int device, const std::vector<Tenso
   int64_t total = 0;
   for (const TorchBlock& block : blocks) total += block.bytes;
   throw out_of_gpu_memory(device, "this rank's tensors need", total,
-                          "use more ranks or a narrower --dtype, or free this GPU");
+                          "use more ranks, a narrower --dtype or a lower --staging");
 }
 
 Buffer allocate_gpu_staging(int device, int64_t bytes) {
