@@ -15,6 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path(__file__).resolve().parent
+[VERSION] = re.findall(r"project\(tpload VERSION (\S+)", (SOURCE / "CMakeLists.txt").read_text())
 
 
 def cmake(*arguments: str | Path) -> None:
@@ -56,9 +57,7 @@ class BuildWithCMake(build_ext):
 
 
 setup(
-    version=re.findall(r"project\(tpload VERSION (\S+)", (SOURCE / "CMakeLists.txt").read_text())[
-        0
-    ],
+    version=VERSION,
     ext_modules=[Extension("tpload._native", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
     options={"build": {"build_base": "build-python"}},  # build/ is CMake's.

@@ -73,6 +73,7 @@ std::string advice_on_extras(const CLI::App& app) {
     for (const Subcommand& manual : subcommands()) known.emplace_back(manual.name);
     return cat(in_quotes(extras.front()), " is no command", suggest(extras.front(), known));
   }
+  known.emplace_back("--config");
   for (const Setting& setting : settings_of(chosen_subcommand(app)))
     known.push_back("--" + setting.name);
   return cat(in_quotes(extras.front()), " was not expected",

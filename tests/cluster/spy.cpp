@@ -1,18 +1,23 @@
 // Preloaded into a rank, this shows the tests what it does, and plays a machine that they lack.
 //
-//   SPY_LOG    gets a line for each read, each madvise and the exit, with the thread's CPUs
-//   SPY_ROOT   its files stand in for those at the same paths under /sys and /proc
-//   SPY_DELAY  milliseconds that each read waits, and SPY_MUTE a path whose stat never returns
+//   SPY_LOG        gets a line for each read, each madvise and the exit, with the thread's CPUs
+//   SPY_ROOT       its files stand in for those at the same paths under /sys and /proc
+//   SPY_DELAY      the milliseconds that each read waits
+//   SPY_MUTE       a path whose stat never returns
+//   SPY_SEND_RATE  the bytes per microsecond that Open MPI can send over TCP
+//   SPY_MPI        the version that MPI gives
 
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <string>
 
@@ -65,6 +70,22 @@ extern "C" int madvise(void* address, size_t bytes, int advice) noexcept {
   static auto* const next = real<decltype(madvise)>("madvise");
   log_event("madvise", advice, static_cast<long>(bytes));
   return next(address, bytes, advice);
+}
+
+extern "C" ssize_t writev(int descriptor, const iovec* parts, int count) {
+  static auto* const next = real<decltype(writev)>("writev");
+  const ssize_t sent = next(descriptor, parts, count);
+  if (const char* rate = std::getenv("SPY_SEND_RATE"); rate != nullptr && sent > 0)
+    usleep(sent / std::atoi(rate));
+  return sent;
+}
+
+extern "C" int MPI_Get_library_version(char* text, int* length) {
+  const char* version = std::getenv("SPY_MPI");
+  if (version == nullptr) return real<int(char*, int*)>("MPI_Get_library_version")(text, length);
+  *length = static_cast<int>(std::strlen(version));
+  std::memcpy(text, version, *length + 1);
+  return 0;
 }
 
 // What std::ifstream opens its files with.

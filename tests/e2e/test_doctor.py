@@ -103,10 +103,19 @@ def test_stand_in_two_ranks_on_a_card_and_little_memory():
     assert marked(found, "free_bytes") == [2]
 
 
-def test_a_slow_disk(checkpoint):
-    outcome, found = doctor(checkpoint, "--device", "cpu", last=SPY | {"SPY_DELAY": 1500})
+def test_a_slow_disk_and_another_mpi(checkpoint):
+    odd = SPY | {"SPY_DELAY": 1500, "SPY_MPI": "Open MPI v0.1"}
+    outcome, found = doctor(checkpoint, "--device", "cpu", last=odd)
     outcome.succeeded()
     assert 2 in marked(found, "read_rate")
+    assert marked(found, "mpi") == [2]
+
+
+@pytest.mark.long
+def test_a_slow_link_is_not_blamed_on_its_partners():
+    tcp = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    _, found = doctor("--device", "cpu", everyone=tcp, last=SPY | {"SPY_SEND_RATE": 8})
+    assert marked(found, "exchange_rate") == [2]
 
 
 def test_a_mount_that_does_not_answer(checkpoint):
