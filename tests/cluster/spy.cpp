@@ -3,6 +3,7 @@
 //   SPY_LOG        gets a line for each read, each madvise and the exit, with the thread's CPUs
 //   SPY_ROOT       its files stand in for those at the same paths under /sys and /proc
 //   SPY_DELAY      the milliseconds that each read waits
+//   SPY_STOP       if set, the rank stops at its first read on a reader thread
 //   SPY_MUTE       a path whose stat never returns
 //   SPY_SEND_RATE  the bytes per microsecond that Open MPI can send over TCP
 //   SPY_MPI        the version that MPI gives
@@ -15,6 +16,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -59,6 +61,7 @@ std::string stand_in_for(const std::string& path) {
 extern "C" ssize_t pread(int descriptor, void* buffer, size_t bytes, off_t offset) {
   static auto* const next = real<decltype(pread)>("pread");
   if (const char* delay = std::getenv("SPY_DELAY")) usleep(1000 * std::atoi(delay));
+  if (std::getenv("SPY_STOP") != nullptr && gettid() != getpid()) raise(SIGSTOP);
   std::error_code ignored;
   const std::string path =
       std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(descriptor), ignored);

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from support.checkpoints import write_hf
-from support.command import BUILD, run
+from support.command import run
 from support.devices import stand_in
 from support.models import Llama
 from support.spy import SPY
@@ -127,9 +127,8 @@ def test_a_mount_that_does_not_answer(checkpoint):
 
 
 @pytest.mark.long
-def test_the_table_is_printed_though_a_rank_stops(folder):
-    checkpoint = write_hf(folder, Llama(), files=4)
-    stops = {"LD_PRELOAD": BUILD / "faults" / "libread_faults.so", "READ_FAULT": "stop"}
+def test_the_table_is_printed_though_a_rank_stops(checkpoint):
+    stops = SPY | {"SPY_STOP": 1}
     outcome, found = doctor(checkpoint, "--device", "cpu", "--timeout", 3, last=stops)
     outcome.failed(1, "no answer from rank 2")
     assert all(rank["mpi"] for rank in found["ranks"])

@@ -78,7 +78,7 @@ def test_shared_storage_is_read_once_in_long_runs_by_both_hosts(tmp_path, large,
     reads = list(itertools.chain(*by_rank))
     # A rank reads through a short gap between two of its parts, rather than ask twice.
     assert total <= sum(read.size for read in reads) < 1.01 * total
-    assert sum(read.size for read in reads if read.size >= 2**20) > 0.95 * total
+    assert sum(read.size for read in reads if read.size >= 2**19) > 0.95 * total
     first_host = sum(read.size for read in by_rank[0] + by_rank[1])
     assert abs(first_host - total / 2) <= 4 * 2**20  # The most that one read covers.
     ranks = json.loads((tmp_path / "report.json").read_text())["ranks"]

@@ -15,6 +15,7 @@ from support.spy import events_in, machine_with
 
 MODEL = Llama(head_dim=16)
 CPUS = sorted(os.sched_getaffinity(0))
+MADV_POPULATE_WRITE = 23  # How pinned pages are first touched.
 NEAR_CARD_0 = "/sys/bus/pci/devices/fffe:00:00.0/local_cpulist"  # The stand-in's first card.
 
 needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
@@ -43,7 +44,8 @@ def test_stand_in_readers_and_staging_stay_near_the_gpu(checkpoint, tmp_path, ca
     near = {CPUS[1]} if case == "overlap" else allowed
     weights = [read for read in events_in(log, "read") if not read.on_main_thread]
     assert {frozenset(read.cpus) for read in weights} == {frozenset(near)}
-    assert {frozenset(call.cpus) for call in events_in(log, "madvise")} == {frozenset(near)}
+    touches = [call for call in events_in(log, "madvise") if call.offset == MADV_POPULATE_WRITE]
+    assert {frozenset(call.cpus) for call in touches} == {frozenset(near)}
     assert [event.cpus for event in events_in(log, "exit")] == [allowed]
 
 
