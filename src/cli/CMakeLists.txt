@@ -10,8 +10,11 @@ add_sources(tpload_command
   main.cpp
   plan.cpp
   plan_estimate.cpp
+  report_file.cpp
   reshard.cpp
   settings.cpp
+  siblings.cpp
   table.cpp
   verify.cpp
+  watchdog.cpp
 )

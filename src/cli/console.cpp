@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <filesystem>
 #include <iostream>
 
@@ -12,7 +13,8 @@
 namespace tpload {
 namespace {
 
-std::size_t drawn_width = 0;
+/// The watchdog's thread may print too.
+std::atomic<std::size_t> drawn_width = 0;
 
 void print_line(std::string_view kind, const std::string& message) {
   clear_progress();
@@ -41,7 +43,7 @@ void draw_progress(const Progress& progress) {
       cat(progress.phase, " [", std::string(filled, '#'), std::string(kCells - filled, '.'), "] ",
           percent, "%  ", format_byte_size(progress.bytes_done), " of ",
           format_byte_size(progress.bytes_total));
-  drawn_width = std::max(drawn_width, line.size());
+  drawn_width = std::max(drawn_width.load(), line.size());
   line.resize(drawn_width, ' ');
   std::cerr << '\r' + line;
 }

@@ -5,6 +5,8 @@
 #include "cli/subcommand.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
+#include "load/report.h"
+#include "load/trace.h"
 #include "save/save.h"
 #include "verify/checked_load.h"
 
@@ -20,17 +22,17 @@ std::string load_summary(const Loader& loader, const Report& report) {
   }
   const Placement& placement = loader.placement();
   const double gigabytes = static_cast<double>(report.bytes_read) / 1e9;
-  return cat("Loaded ", counted(std::ssize(placement.tensors), "tensor"), " on ",
-             counted(placement.mesh.size(), "rank"), " in ", fixed_point(report.seconds, 3), " s, ",
-             fixed_point(gigabytes / report.seconds, 2), " GB/s\n  tp ",
-             loader.checkpoint().saved_tp, " -> ", placement.mesh.tp,
-             placement.mesh.pp > 1 ? cat(" x pp ", placement.mesh.pp) : "",
-             placement.mesh.dp > 1 ? cat(" x dp ", placement.mesh.dp) : "",
-             placement.model_dtype ? cat(", ", *placement.model_dtype) : "", ", on ",
-             split_text(report.ranks[0].device, ':').front(), "; read ",
-             format_byte_size(report.bytes_read),
-             sent > 0 ? cat(", sent ", format_byte_size(sent), " over ", report.transport) : "",
-             "; a rank holds at most ", format_byte_size(most_placed), '\n');
+  return cat(
+      "Loaded ", counted(std::ssize(placement.tensors), "tensor"), " on ",
+      counted(placement.mesh.size(), "rank"), " in ", fixed_point(report.seconds, 3), " s, ",
+      fixed_point(gigabytes / report.seconds, 2), " GB/s\n  tp ", loader.checkpoint().saved_tp,
+      " -> ", placement.mesh.tp, placement.mesh.pp > 1 ? cat(" x pp ", placement.mesh.pp) : "",
+      placement.mesh.dp > 1 ? cat(" x dp ", placement.mesh.dp) : "",
+      placement.model_dtype ? cat(", ", *placement.model_dtype) : "", ", on ",
+      split_text(report.ranks[0].device, ':').front(), "; read ",
+      format_byte_size(report.bytes_read),
+      sent > 0 ? cat(", sent ", format_byte_size(sent), " over ", report.transport) : "",
+      "; a rank holds at most ", format_byte_size(most_placed), "\n  ", slowest_text(report), '\n');
 }
 
 void run_load(const Command& command, Job& job) {
@@ -42,6 +44,7 @@ void run_load(const Command& command, Job& job) {
   if (!save.empty()) folder.emplace(job, save, command.flag("force"));
 
   Options options = command.options;
+  options.trace.clear();  // It is written below, so that it shows the save too.
   Loader loader(job, command.checkpoint, options);
   if (folder) require_saveable(loader.checkpoint(), loader.placement(), *folder);
   // Damage must not be saved under fresh digests.
@@ -54,6 +57,7 @@ void run_load(const Command& command, Job& job) {
   if (folder)
     save_ranks(job, loader.checkpoint(), loader.placement(), loader.held(), command.options,
                *folder);
+  write_trace(job, loader.source().timeline(), command.options.trace);
   if (job.rank() != 0) return;
   report_file.write(report);
   job.enter("finish");

@@ -1,12 +1,9 @@
-#include <unistd.h>
-
-#include <chrono>
 #include <csignal>
 #include <iostream>
-#include <thread>
 
 #include "cli/console.h"
 #include "cli/subcommand.h"
+#include "cli/watchdog.h"
 #include "core/errors.h"
 #include "job/job.h"
 #include "job/launcher.h"
@@ -15,34 +12,50 @@
 namespace tpload {
 namespace {
 
-/// After a failure, clean-up may wait on a hung read or a lost peer, but not for longer than this.
-constexpr std::chrono::seconds kCleanUpLimit(3);
+/// The watchdog gives the better account of ranks that never join, so it must come first.
+constexpr double kWatchdogsLead = 10;
 
 int exit_status(const Error& error) { return static_cast<int>(error.kind()); }
 
-void report_failure(const Error& error, bool reporter) {
-  if (reporter) print_error(error.what());
-  std::thread([status = exit_status(error)] {
-    std::this_thread::sleep_for(kCleanUpLimit);
-    _exit(status);
-  }).detach();
+Job::Hooks command_hooks(const Command& command, const Peers* peers, Watchdog& watchdog) {
+  const bool alone = peers == nullptr;
+  const bool draws = (alone || peers->rank() == 0) && wants_progress_bar(command.progress);
+  return {.on_progress = draws ? draw_progress : nullptr,
+          .on_failure =
+              [&watchdog](const Error& error, bool reporter) {
+                watchdog.end_soon(exit_status(error));
+                if (reporter) print_error(error.what());
+              },
+          .on_step =
+              [&watchdog, alone](const std::string& phase) {
+                watchdog.hear(phase);
+                // The results may be going to a pager.
+                if (alone && phase == "finish") watchdog.rest();
+              }};
 }
 
 /// Runs `work` on the ranks that the launcher started, so that a failure is told once.
 int run_as_job(const Command& command, const std::function<void(Job&)>& work) {
-  std::unique_ptr<Peers> peers = connect_launched_ranks(command.options.timeout);
+  const double timeout = usable_timeout(command.options.timeout);
+  Watchdog& watchdog = Watchdog::start(timeout);
+  watchdog.await_ranks("start", "MPI_Init");
+  std::unique_ptr<Peers> peers = connect_launched_ranks(timeout + kWatchdogsLead);
   const bool uses_mpi = peers != nullptr;
-  const bool draws = (!uses_mpi || peers->rank() == 0) && wants_progress_bar(command.progress);
-  int status = 0;
   try {
-    Job job(std::move(peers), command.options.timeout,
-            {draws ? draw_progress : nullptr, report_failure});
+    Job::Hooks hooks = command_hooks(command, peers.get(), watchdog);
+    Job job(std::move(peers), timeout, std::move(hooks));
     job.run([&] { work(job); });
   } catch (const Error& error) {
-    status = exit_status(error);
+    if (uses_mpi) load_mpi_runtime().finalize();
+    return exit_status(error);
   }
-  if (uses_mpi) load_mpi_runtime().finalize();
-  return status;
+  if (uses_mpi) {
+    watchdog.await_ranks("finish", "MPI_Finalize");
+    // A launcher takes a rank that skips it for a failure, though the peer may only have been slow.
+    load_mpi_runtime().finalize_regardless();
+  }
+  watchdog.rest();
+  return 0;
 }
 
 int run_command(int argc, const char* const* argv) {

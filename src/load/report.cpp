@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/json.h"
+#include "core/text.h"
 #include "core/wire.h"
 
 namespace tpload {
@@ -98,6 +99,14 @@ Report gather_report(Job& job, const RankReport& own, const std::string& transpo
     report.bytes_read += rank.bytes_read;
   }
   return report;
+}
+
+std::string slowest_text(const Report& report) {
+  const RankReport& rank = report.ranks.at(report.slowest_rank);
+  const auto phase = rank.phases.find(report.slowest_phase);
+  return cat("slowest: rank ", rank.rank, " on ", printable(rank.host), ", in phase '",
+             report.slowest_phase, "' (",
+             fixed_point(phase == rank.phases.end() ? 0 : phase->second, 3), " s)");
 }
 
 std::string to_json(const Report& report) {

@@ -7,6 +7,7 @@
 #include "core/json.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "io/drafts.h"
 #include "io/output_file.h"
 
 namespace tpload {
@@ -104,7 +105,9 @@ void write_trace(Job& job, const Timeline& timeline, const std::string& path) {
   if (job.broadcast(path).empty()) return;
   job.reduce(to_wire(rows_on_common_clock(job, timeline)),
              [&](const std::vector<std::string>& by_rank) {
-               write_text(path, trace_of(job, by_rank));
+               const std::string text = trace_of(job, by_rank);
+               const auto delay = delay_removal_of_drafts();  // No signal is to cut it short.
+               write_text(path, text);
                return std::string();
              });
 }

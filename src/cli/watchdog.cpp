@@ -1,0 +1,149 @@
+#include "cli/watchdog.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <future>
+#include <thread>
+
+#include "cli/console.h"
+#include "cli/siblings.h"
+#include "core/clock.h"
+#include "core/errors.h"
+#include "io/drafts.h"
+#include "job/launcher.h"
+#include "job/watch.h"
+
+namespace tpload {
+namespace {
+
+constexpr timespec kTick{0, 50'000'000};
+
+/// After a longer tick the process was itself stopped, and that is no time spent waiting.
+constexpr double kLongestTick = 0.25;
+
+// Seconds past the timeout. The job's own account comes first, and whoever speaks ends the job
+// before it is the next one's turn.
+constexpr double kFirstSpeakersTurn = 0.3;
+constexpr double kDeputysTurn = 2.5;
+constexpr double kSilentEnd = 3;
+
+/// Cleaning up after a failure may wait on a hung read or a lost peer, but not for longer.
+constexpr double kCleanUpSeconds = 1;
+
+/// The drafts may lie on a hung mount.
+constexpr std::chrono::seconds kRemovalLimit(2);
+
+/// Those that were ignored from the start, as under nohup, stay so.
+sigset_t signals_that_end_us() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
+    struct sigaction action {};
+    if (sigaction(number, nullptr, &action) == 0 && action.sa_handler != SIG_IGN)
+      sigaddset(&signals, number);
+  }
+  return signals;
+}
+
+void remove_drafts_in_time() {
+  std::packaged_task<void()> removal(remove_drafts);
+  const std::future<void> removed = removal.get_future();
+  std::thread(std::move(removal)).detach();
+  removed.wait_for(kRemovalLimit);
+}
+
+/// The parent is to see the signal, as if it had never been caught.
+[[noreturn]] void die_of(int number) {
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, number);
+  std::signal(number, SIG_DFL);
+  pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
+  raise(number);
+  _exit(128 + number);  // A container's first process is immune to its own signals.
+}
+
+}  // namespace
+
+Watchdog::Watchdog(double timeout_seconds)
+    : timeout_(timeout_seconds), signals_(signals_that_end_us()) {}
+
+Watchdog& Watchdog::start(double timeout_seconds) {
+  static auto* const watchdog = new Watchdog(timeout_seconds);
+  pthread_sigmask(SIG_BLOCK, &watchdog->signals_, nullptr);
+  std::thread(&Watchdog::watch, watchdog).detach();
+  return *watchdog;
+}
+
+void Watchdog::hear(const std::string& phase) {
+  if (phase != phase_ || !awaited_in_.empty()) await_ranks(phase, "");
+  heard_.store(true, std::memory_order_relaxed);
+}
+
+void Watchdog::await_ranks(const std::string& phase, const std::string& call) {
+  const std::lock_guard lock(mutex_);
+  phase_ = phase;
+  awaited_in_ = call;
+  heard_ = true;
+  watching_ = true;
+}
+
+void Watchdog::end_soon(int exit_status) {
+  const std::lock_guard lock(mutex_);
+  exit_status_ = exit_status;
+}
+
+void Watchdog::watch() {
+  double stood_still = 0;
+  double cleaned_up = 0;
+  for (;;) {
+    const double began_at = now();
+    if (const int number = sigtimedwait(&signals_, nullptr, &kTick); number > 0) {
+      mutex_.lock();
+      remove_drafts_in_time();
+      die_of(number);
+    }
+    const double tick = std::min(now() - began_at, kLongestTick);
+    stood_still = heard_.exchange(false) || !watching_ ? 0 : stood_still + tick;
+    if (exit_status_ == 0) {
+      judge_standstill(stood_still);
+    } else if ((cleaned_up += tick) > kCleanUpSeconds) {
+      remove_drafts_in_time();
+      _exit(exit_status_);
+    }
+  }
+}
+
+void Watchdog::judge_standstill(double seconds) {
+  const double overdue = seconds - timeout_;
+  if (overdue < kFirstSpeakersTurn) return;
+  const std::lock_guard lock(mutex_);
+  const std::optional<std::string> account = account_of_standstill(overdue);
+  if (exit_status_ != 0 || (!account && overdue < kSilentEnd)) return;
+  if (account) print_error(no_progress_text(timeout_, phase_) + *account);
+  remove_drafts_in_time();
+  _exit(static_cast<int>(ErrorKind::failed));
+}
+
+/// Empty unless it is this rank's turn to speak. The ranks cannot confer: either they are not
+/// connected, or the thread that could is stuck.
+std::optional<std::string> Watchdog::account_of_standstill(double overdue) const {
+  const Launcher launcher = detect_launcher();
+  const bool awaits_ranks = !awaited_in_.empty();
+  if (launcher.rank != 0 && !awaits_ranks) return std::nullopt;
+
+  const std::vector<std::string> hosts(launcher.size, host_name());
+  const Siblings siblings = find_siblings(launcher.size);
+  const bool is_first_awake = siblings.awake.empty() || launcher.rank <= siblings.awake.front();
+  if (!siblings.stopped.empty() && is_first_awake)
+    return silent_ranks_text(siblings.stopped, hosts);
+  if (launcher.rank > (overdue < kDeputysTurn ? 0 : 1)) return std::nullopt;
+  const std::string self = describe_rank(launcher.rank, hosts);
+  if (!awaits_ranks)
+    return cat(self, " is stuck in a call; check its storage and device, or raise --timeout");
+  return cat(self, " still awaits the other ranks in ", awaited_in_,
+             "; check that all were started and can reach each other, or raise --timeout");
+}
+
+}  // namespace tpload
