@@ -13,7 +13,7 @@ add_sources(tpload_command
   report_file.cpp
   reshard.cpp
   settings.cpp
-  siblings.cpp
+  stopped_ranks.cpp
   table.cpp
   verify.cpp
   watchdog.cpp

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "cli/console.h"
-#include "cli/siblings.h"
+#include "cli/stopped_ranks.h"
 #include "core/clock.h"
 #include "core/errors.h"
 #include "io/drafts.h"
@@ -133,12 +133,13 @@ std::optional<std::string> Watchdog::account_of_standstill(double overdue) const
   const bool awaits_ranks = !awaited_in_.empty();
   if (launcher.rank != 0 && !awaits_ranks) return std::nullopt;
 
+  const std::vector<int> stopped = find_stopped_ranks(launcher.size);
+  const auto stopped_before = std::ranges::lower_bound(stopped, launcher.rank) - stopped.begin();
+  const bool speaks_for_host = !stopped.empty() && launcher.local_rank == stopped_before;
+  if (!speaks_for_host && launcher.rank > (overdue < kDeputysTurn ? 0 : 1)) return std::nullopt;
+
   const std::vector<std::string> hosts(launcher.size, host_name());
-  const Siblings siblings = find_siblings(launcher.size);
-  const bool is_first_awake = siblings.awake.empty() || launcher.rank <= siblings.awake.front();
-  if (!siblings.stopped.empty() && is_first_awake)
-    return silent_ranks_text(siblings.stopped, hosts);
-  if (launcher.rank > (overdue < kDeputysTurn ? 0 : 1)) return std::nullopt;
+  if (!stopped.empty()) return silent_ranks_text(stopped, hosts);
   const std::string self = describe_rank(launcher.rank, hosts);
   if (!awaits_ranks)
     return cat(self, " is stuck in a call; check its storage and device, or raise --timeout");

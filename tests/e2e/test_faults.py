@@ -91,7 +91,7 @@ def test_a_failed_allocation_ends_all_ranks(source):
 @pytest.mark.parametrize(
     ("point", "rank", "phase"),
     [
-        ("read", 1, "load"),
+        pytest.param("read", 1, "load", marks=long),
         ("read", 0, "load"),
         ("init", 0, "start"),
         pytest.param("init", 2, "start", marks=long),
@@ -100,7 +100,7 @@ def test_a_failed_allocation_ends_all_ranks(source):
         pytest.param("plan", 2, "plan", marks=long),
         pytest.param("close", 0, "finish", marks=long),
         pytest.param("finalize", 0, "finish", marks=long),
-        ("finalize", 1, "finish"),
+        pytest.param("finalize", 1, "finish", marks=long),
     ],
 )
 def test_a_stopped_rank_is_named_with_the_phase(source, point, rank, phase):
@@ -123,13 +123,13 @@ def test_a_killed_rank_ends_the_job(source, device):
     assert fired(trial).status == 128 + signal.SIGKILL
 
 
-@pytest.mark.parametrize("effect", ["error", pytest.param("stop", marks=long)])
+@pytest.mark.parametrize("effect", ["pause error", pytest.param("stop", marks=long)])
 def test_stand_in_communicators_are_aborted(source, tmp_path, effect):
     log, fault = tmp_path / "nccl", Fault("read", effect, 1, 1)
     device = devices.stand_in(TPLOAD_STAND_IN_LOG=log)
     options = (*READING, "--exchange", "always", "--timeout", 8)
     fired(inject([fault], "load", source, *options, device=device, grace=True)).failed(1, "rank 1")
-    assert {"abort 0", "abort 2"} <= set(log.read_text().splitlines())
+    assert {"init 0", "init 2", "abort 0", "abort 2"} <= set(log.read_text().splitlines())
 
 
 @pytest.mark.parametrize(("effect", "number"), [("term", signal.SIGTERM), ("int", signal.SIGINT)])

@@ -1,6 +1,7 @@
 """Runs the command with faults injected by tests/faults, and notes what became of each rank."""
 
 import os
+import re
 import socket
 import tempfile
 import time
@@ -110,6 +111,10 @@ def inject(faults, verb, source, *options, ranks=3, device=CPU, grace=False, cen
         ended_at = time.monotonic()
         logs = [RankLog.read(path) for path in paths]
     wait_until_gone(logs)
+    # Open MPI 4.1's mpirun may crash on its way out, if it ended ranks that were in MPI_Finalize.
+    told = re.search(r"Exit code: +(\d+)", outcome.stderr)
+    if outcome.status < 0 and "PMIx_server_finalize" in outcome.stderr and told:
+        outcome.status = int(told[1])
     times = [logs[rank].fired_at for rank in by_rank]
     fired = bool(times) and None not in times
     return Trial(outcome, logs, fired, ended_at - max(times) if fired else None)

@@ -1,4 +1,4 @@
-#include "cli/siblings.h"
+#include "cli/stopped_ranks.h"
 
 #include <unistd.h>
 
@@ -12,16 +12,14 @@
 namespace tpload {
 namespace {
 
-/// The letter for the state of a process, if it has our parent.
-std::optional<char> state_of_sibling(const std::filesystem::path& process) {
+bool is_stopped_sibling(const std::filesystem::path& process) {
   std::string line;
   std::getline(std::ifstream(process / "stat"), line);
   // The fields follow the program's name, which stands in brackets and may hold anything.
   std::istringstream fields(line.substr(line.rfind(')') + 1));
   char state = 0;
   pid_t parent = 0;
-  if (!(fields >> state >> parent) || parent != getppid()) return std::nullopt;
-  return state;
+  return fields >> state >> parent && parent == getppid() && (state == 'T' || state == 't');
 }
 
 std::optional<int64_t> rank_of(const std::filesystem::path& process) {
@@ -35,22 +33,19 @@ std::optional<int64_t> rank_of(const std::filesystem::path& process) {
 
 }  // namespace
 
-Siblings find_siblings(int job_size) {
-  Siblings siblings;
-  if (job_size == 1) return siblings;
+std::vector<int> find_stopped_ranks(int job_size) {
+  std::vector<int> ranks;
+  if (job_size == 1) return ranks;
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end;
        entry.increment(error)) {
-    if (!parse_integer(entry->path().filename().string())) continue;
-    const std::optional<char> state = state_of_sibling(entry->path());
-    const int64_t rank = state ? rank_of(entry->path()).value_or(-1) : -1;
-    if (rank < 0 || rank >= job_size) continue;
-    (state == 'T' || state == 't' ? siblings.stopped : siblings.awake)
-        .push_back(static_cast<int>(rank));
+    const std::filesystem::path& process = entry->path();
+    if (!parse_integer(process.filename().string()) || !is_stopped_sibling(process)) continue;
+    const int64_t rank = rank_of(process).value_or(-1);
+    if (rank >= 0 && rank < job_size) ranks.push_back(static_cast<int>(rank));
   }
-  std::ranges::sort(siblings.awake);
-  std::ranges::sort(siblings.stopped);
-  return siblings;
+  std::ranges::sort(ranks);
+  return ranks;
 }
 
 }  // namespace tpload
