@@ -151,13 +151,8 @@ Filled fill(Job& job, const std::string& path, Options options, FillRequest requ
     throw refusal("these tensors have their devices already; drop the device map and the budgets");
   }
   follow_devices(request.recipient.slots, options);
-  auto source = std::make_unique<Source>(job, path, options);
-  if (const auto layout = better_layout(*source, request.recipient)) {
-    source.reset();
-    options.layout = *layout;
-    source = std::make_unique<Source>(job, path, options);
-  }
-  return Filler(*source, request).run();
+  Source source(job, path, options, layout_of_model(job, options, request.recipient));
+  return Filler(source, request).run();
 }
 
 }  // namespace tpload

@@ -24,29 +24,25 @@ void require_as_placed(const Slot& slot, const Placement& placement, int rank, s
 
 }  // namespace
 
-Mapped load_mapped(Job& job, const std::string& path, Options options, const Recipient& recipient) {
-  auto loader = std::make_unique<Loader>(job, path, options);
-  if (const auto layout = better_layout(loader->source(), recipient)) {
-    loader.reset();
-    options.layout = *layout;
-    loader = std::make_unique<Loader>(job, path, options);
-  }
-  Matching matching = match_slots(loader->source(), recipient);
+Mapped load_mapped(Job& job, const std::string& path, const Options& options,
+                   const Recipient& recipient) {
+  Loader loader(job, path, options, layout_of_model(job, options, recipient));
+  Matching matching = match_slots(loader.source(), recipient);
   Mapped mapped{.missing = std::move(matching.missing),
                 .unexpected = std::move(matching.unexpected)};
-  const StoredNames names(loader->checkpoint(), recipient.base_prefix);
+  const StoredNames names(loader.checkpoint(), recipient.base_prefix);
   for (std::size_t i = 0; i < recipient.slots.size(); ++i) {
     auto& source = mapped.sources.emplace_back();
     const std::optional<Content>& content = matching.contents[i];
     if (!content) continue;
     // Members of a tie that are stored apart have homes of their own.
     const std::size_t tensor = names.find(recipient.slots[i].name).value_or(content->tensor);
-    require_as_placed(recipient.slots[i], loader->placement(), job.rank(), tensor);
-    source.emplace(loader->checkpoint().tensors[tensor].name,
-                   info(loader->placement().tensors[tensor].dtype).name);
+    require_as_placed(recipient.slots[i], loader.placement(), job.rank(), tensor);
+    source.emplace(loader.checkpoint().tensors[tensor].name,
+                   info(loader.placement().tensors[tensor].dtype).name);
   }
   job.barrier();
-  mapped.loaded = load_weights(*loader);
+  mapped.loaded = load_weights(loader);
   return mapped;
 }
 

@@ -17,6 +17,7 @@ struct Mapped {
 };
 
 /// Collective, inside `Job::run`.
-Mapped load_mapped(Job& job, const std::string& path, Options options, const Recipient& recipient);
+Mapped load_mapped(Job& job, const std::string& path, const Options& options,
+                   const Recipient& recipient);
 
 }  // namespace tpload

@@ -26,11 +26,9 @@ std::string add_scores(const std::vector<std::string>& by_rank) {
   return to_wire(totals);
 }
 
-}  // namespace
-
-std::optional<std::string> better_layout(Source& source, const Recipient& recipient) {
-  const Checkpoint& checkpoint = source.checkpoint();
-  if (source.options().layout != "native" || !checkpoint.model) return std::nullopt;
+std::optional<std::string> better_layout(Job& job, const Checkpoint& checkpoint,
+                                         const Recipient& recipient) {
+  if (!checkpoint.model) return std::nullopt;
   const StoredNames stored(checkpoint, recipient.base_prefix);
   const std::vector<std::string> layouts = transformers_layouts(checkpoint.model->architecture);
 
@@ -47,9 +45,16 @@ std::optional<std::string> better_layout(Source& source, const Recipient& recipi
   std::vector<int64_t> scores{is_foreign ? 0 : score(checkpoint.layout)};
   for (const std::string& layout : layouts)
     scores.push_back(layout == checkpoint.layout ? 0 : score(layout));
-  scores = from_wire<std::vector<int64_t>>(source.job().reduce(to_wire(scores), add_scores));
+  scores = from_wire<std::vector<int64_t>>(job.reduce(to_wire(scores), add_scores));
   const auto best = std::ranges::max_element(scores) - scores.begin();
   return best == 0 ? std::nullopt : std::optional(layouts[best - 1]);
+}
+
+}  // namespace
+
+LayoutChoice layout_of_model(Job& job, const Options& options, const Recipient& recipient) {
+  if (options.layout != "native") return nullptr;
+  return [&](const Checkpoint& stored) { return better_layout(job, stored, recipient); };
 }
 
 }  // namespace tpload

@@ -1,6 +1,6 @@
 #include "api/stored_names.h"
 
-#include "checkpoint/bind.h"
+#include "model/names.h"
 
 namespace tpload {
 

@@ -21,8 +21,9 @@ struct Manifest {
     std::string name;
     int rank = 0;
     std::string digest;  ///< Of all its bytes.
+    std::string label;   ///< The file's header has it too. It may be empty.
 
-    auto fields() { return std::tie(name, rank, digest); }
+    auto fields() { return std::tie(name, rank, digest, label); }
   };
 
   struct Holder {
@@ -59,6 +60,9 @@ struct Manifest {
 };
 
 std::string rank_file_name(int rank, int part);
+
+/// Ties a file to its place in one save.
+std::string rank_file_label(int rank, int part, const std::string& digest);
 
 std::string format_manifest(const Manifest& manifest);
 

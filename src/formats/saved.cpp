@@ -5,11 +5,20 @@
 #include <unordered_map>
 
 #include "core/errors.h"
+#include "core/wire.h"
 #include "formats/readers.h"
 #include "formats/weight_files.h"
 
 namespace tpload {
 namespace {
+
+std::string describe_stray(const std::string& path, const FileContents& found,
+                           const Manifest::RankFile& listed) {
+  return cat(
+      printable(path), ": is labelled ", in_quotes(found.label), ", and should ",
+      listed.label.empty() ? "have no label" : "be " + in_quotes(listed.label),
+      found.tensors.empty() ? "" : "; its first tensor is " + in_quotes(found.tensors[0].name));
+}
 
 /// A manifest, and the headers of the files that it lists.
 class SavedFolder {
@@ -19,18 +28,11 @@ class SavedFolder {
       : catalog_(catalog),
         context_(printable(path_join(catalog.folder, kManifestName))),
         manifest_(read_manifest(storage, catalog.folder)) {
-    std::vector<std::string> paths;
-    std::vector<int> ranks;
-    for (const Manifest::RankFile& file : manifest_.files) {
-      if (!all_replicas && file.rank >= manifest_.tp * manifest_.pp) continue;
-      paths.push_back(path_of(file.name));
-      ranks.push_back(file.rank);
-    }
-    auto rank = ranks.begin();
-    for (const auto& file : read_weight_files(storage, paths, catalog)) {
-      auto& held = contents_[*rank++];
-      for (const StoredTensor& tensor : file) held.emplace(tensor.name, tensor.pieces.front());
-    }
+    std::vector<Manifest::RankFile> files = manifest_.files;
+    std::erase_if(files, [&](const Manifest::RankFile& file) {
+      return !all_replicas && file.rank >= manifest_.tp * manifest_.pp;
+    });
+    read_headers(storage, files);
   }
 
   const Manifest& manifest() const { return manifest_; }
@@ -65,6 +67,27 @@ class SavedFolder {
   }
 
  private:
+  void read_headers(Storage& storage, const std::vector<Manifest::RankFile>& files) {
+    std::vector<std::string> paths;
+    paths.reserve(files.size());
+    for (const Manifest::RankFile& file : files) paths.push_back(path_of(file.name));
+    const auto parser = [](const File& file) { return to_wire(read_file_contents(file)); };
+    const int first = static_cast<int>(catalog_.files.size());
+    const std::vector<std::string> headers = parse_weight_files(storage, paths, catalog_, parser);
+    std::vector<std::string> strays;
+    for (int i = 0; i < std::ssize(files); ++i) {
+      const auto contents = from_wire<FileContents>(headers[i]);
+      if (!contents.label.empty() && contents.label != files[i].label)
+        strays.push_back(describe_stray(paths[i], contents, files[i]));
+      auto& held = contents_[files[i].rank];
+      for (const auto& [name, view] : contents.tensors) held.emplace(name, Piece{first + i, view});
+    }
+    if (strays.empty()) return;
+    throw failure(context_, ": lists other files than these, which have been swapped or come from ",
+                  "another save; put the right ones in their places, or save again:\n  ",
+                  join(strays, "\n  ", 8));
+  }
+
   std::string context(const Manifest::Tensor& tensor) const {
     return cat(context_, ": tensor ", in_quotes(tensor.name));
   }
@@ -96,7 +119,7 @@ class SavedFolder {
     return {whole.file, whole.view.narrowed(held).moved_to(saved.box.origin)};
   }
 
-  const Catalog& catalog_;
+  Catalog& catalog_;
   std::string context_;
   Manifest manifest_;
   std::map<int, std::unordered_map<std::string, Piece>> contents_;  ///< By rank, then by name.

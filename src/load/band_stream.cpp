@@ -106,16 +106,10 @@ void BandStream::finish() {
   await_tasks(job_, pool_, pending_, bytes_read_, own_work_);
 }
 
-std::unique_ptr<Source> open_on_host(Job& job, const std::string& path, Options& options,
-                                     const std::string& layout) {
+Options host_only(Options options) {
   options.device = DeviceKind::cpu;
   options.gpu.reset();
-  auto source = std::make_unique<Source>(job, path, options);
-  if (layout.empty() || !source->checkpoint().model || source->checkpoint().layout == layout)
-    return source;
-  source.reset();
-  options.layout = layout;
-  return std::make_unique<Source>(job, path, options);
+  return options;
 }
 
 }  // namespace tpload

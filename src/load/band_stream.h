@@ -78,9 +78,7 @@ class BandStream {
   WorkerPool pool_{kBandWorkers};  ///< Last, so that its threads end before the batches do.
 };
 
-/// Collective. Opens a checkpoint for work in host memory, in this layout if it has an
-/// architecture and `layout` is not empty. It changes `options`, which outlive the result.
-std::unique_ptr<Source> open_on_host(Job& job, const std::string& path, Options& options,
-                                     const std::string& layout);
+/// For a Source that is only streamed, and so needs no GPU.
+Options host_only(Options options);
 
 }  // namespace tpload

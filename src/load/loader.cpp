@@ -10,8 +10,9 @@
 
 namespace tpload {
 
-Loader::Loader(Job& job, const std::string& path, const Options& options)
-    : job_(job), options_(options), source_(job, path, options) {
+Loader::Loader(Job& job, const std::string& path, const Options& options,
+               const LayoutChoice& choose_layout)
+    : job_(job), options_(options), source_(job, path, options, choose_layout) {
   const double began_at = now();
   request_ = read_map_request(source_.storage(), options);
   const Mesh mesh = choose_mesh(options, job.size(), request_);

@@ -21,7 +21,8 @@ struct HeldTensor {
 class Loader {
  public:
   /// Opens the checkpoint, and decides who holds what. `job` and `options` outlive it.
-  Loader(Job& job, const std::string& path, const Options& options);
+  Loader(Job& job, const std::string& path, const Options& options,
+         const LayoutChoice& choose_layout = {});
 
   /// Brings in this rank's tensors. Before it reads any, it refuses what cannot fit.
   void load();

@@ -9,7 +9,8 @@
 
 namespace tpload {
 
-Source::Source(Job& job, const std::string& path, const Options& options)
+Source::Source(Job& job, const std::string& path, const Options& options,
+               const LayoutChoice& choose_layout)
     : job_(job), options_(options) {
   validate(options);
   require_same_options(job, options);
@@ -19,7 +20,7 @@ Source::Source(Job& job, const std::string& path, const Options& options)
   job.enter("open");
   started_at_ = now();
   storage_ = std::make_unique<JobStorage>(job, resolve_checkpoint_path(path));
-  checkpoint_ = open_checkpoint(*storage_, storage_->path(), options);
+  checkpoint_ = open_checkpoint(*storage_, storage_->path(), options, choose_layout);
   if (std::string missing = missing_tensors_warning(checkpoint_); !missing.empty())
     warn(std::move(missing));
   mover_ =

@@ -12,7 +12,8 @@ class Source {
  public:
   /// Collective. Checks the options, chooses this rank's GPU, and reads the headers. `job` and
   /// `options` outlive it.
-  Source(Job& job, const std::string& path, const Options& options);
+  Source(Job& job, const std::string& path, const Options& options,
+         const LayoutChoice& choose_layout = {});
 
   Job& job() { return job_; }
   const Options& options() const { return options_; }

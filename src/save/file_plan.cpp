@@ -22,8 +22,10 @@ std::vector<PlannedFile> plan_parts(const Placement& placement, int rank, int64_
 
 std::vector<PlannedFile> plan_saved_files(const Placement& placement, int rank) {
   std::vector<PlannedFile> parts = plan_parts(placement, rank, 5 * kGiB);
-  for (int part = 0; part < std::ssize(parts); ++part)
+  for (int part = 0; part < std::ssize(parts); ++part) {
     parts[part].name = rank_file_name(rank, part);
+    parts[part].saved_part = part;
+  }
   return parts;
 }
 

@@ -9,6 +9,7 @@ struct PlannedFile {
   std::string name;
   int rank = 0;
   std::vector<std::size_t> tensors;  ///< Indexes into the checkpoint's.
+  std::optional<int> saved_part;     ///< Set for a file of a saved folder, which gets a label.
 };
 
 /// Deals a rank's tensors, in order, into unnamed files of at most `limit` bytes of data. A larger

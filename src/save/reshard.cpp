@@ -23,6 +23,23 @@ std::string layout_of(ReshardTarget::Format format) {
   return std::array{"", "hf", "meta"}[static_cast<std::size_t>(format)];
 }
 
+/// Whether transformers finds the tensors under their stored names, which may lack the base prefix.
+bool has_hugging_face_names(const Checkpoint& stored) {
+  const auto module_of = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
+  return stored.model && stored.layout == "hf" &&
+         std::ranges::all_of(stored.tensors, [&](const LogicalTensor& tensor) {
+           return tensor.rule < 0 || module_of(stored.model->tensors[tensor.rule].name)
+                                         .ends_with(module_of(tensor.name));
+         });
+}
+
+/// Empty where the options' own layout will do.
+std::optional<std::string> implied_layout(const Checkpoint& stored, ReshardTarget::Format format) {
+  const bool to_hf = format == ReshardTarget::Format::hf && !has_hugging_face_names(stored);
+  const bool to_meta = format == ReshardTarget::Format::meta && stored.model;
+  return to_hf || to_meta ? std::optional(layout_of(format)) : std::nullopt;
+}
+
 void require_fitting_options(const Options& options, ReshardTarget::Format format) {
   const std::string layout = layout_of(format);
   if (layout.empty()) return;
@@ -228,15 +245,18 @@ class Resharder {
 
 }  // namespace
 
-Resharded reshard(Job& job, const std::string& path, Options options, const ReshardTarget& target) {
+Resharded reshard(Job& job, const std::string& path, const Options& options,
+                  const ReshardTarget& target) {
   const double began_at = now();
   const std::string format = to_wire(target.format, target.max_shard_bytes);
   if (job.broadcast(format) != format)
     throw refusal("--to or --max-shard-size differs from rank 0's; give every rank the same");
   require_fitting_options(options, target.format);
   OutputFolder folder(job, target.folder, target.force);
-  const std::unique_ptr<Source> source = open_on_host(job, path, options, layout_of(target.format));
-  Resharded result = Resharder(*source, target, folder).run();
+  const Options on_host = host_only(options);
+  Source source(job, path, on_host,
+                [&](const Checkpoint& stored) { return implied_layout(stored, target.format); });
+  Resharded result = Resharder(source, target, folder).run();
   result.report.seconds = now() - began_at;
   return result;
 }

@@ -26,6 +26,7 @@ struct Resharded {
 
 /// Collective. The options' mesh describes the result. Each file has one writer, so a job may have
 /// any number of ranks, and needs no file system that lets several write to one file.
-Resharded reshard(Job& job, const std::string& path, Options options, const ReshardTarget& target);
+Resharded reshard(Job& job, const std::string& path, const Options& options,
+                  const ReshardTarget& target);
 
 }  // namespace tpload

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "core/errors.h"
 #include "save/model_config.h"
 #include "save/side_files.h"
 
@@ -34,6 +35,13 @@ Manifest plan_manifest(const Checkpoint& checkpoint, const Placement& placement)
   return manifest;
 }
 
+/// A save must fail rather than leave a folder that is past a reader's limits.
+std::string readable_text(const Manifest& manifest) {
+  std::string text = format_manifest(manifest);
+  within(cat(kManifestName, " would not load again"), [&] { parse_manifest(text); });
+  return text;
+}
+
 }  // namespace
 
 void write_saved_index(Job& job, const Checkpoint& checkpoint, const Placement& placement,
@@ -44,7 +52,7 @@ void write_saved_index(Job& job, const Checkpoint& checkpoint, const Placement& 
   manifest.digests = digests.combine(job);
   std::vector<TextFile> own;
   if (!manifest.config.empty()) own.push_back({manifest.config, checkpoint.config.text()});
-  own.push_back({kManifestName, job.rank() == 0 ? format_manifest(manifest) : ""});
+  own.push_back({kManifestName, job.rank() == 0 ? readable_text(manifest) : ""});
   write_side_files(job, checkpoint, own, folder);
 }
 

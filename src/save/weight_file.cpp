@@ -6,7 +6,8 @@ namespace tpload {
 
 WeightFile::WeightFile(const std::string& path, const PlannedFile& planned,
                        const Checkpoint& checkpoint, const Placement& placement)
-    : name_(planned.name), rank_(planned.rank), file_(path) {
+    : name_(planned.name), rank_(planned.rank), saved_part_(planned.saved_part), file_(path) {
+  within(name_, [&] { check_tensors_in_file(planned.tensors.size()); });
   std::vector<Alias> aliases;
   for (const std::size_t index : planned.tensors) {
     const LogicalTensor& tensor = checkpoint.tensors[index];
@@ -19,14 +20,13 @@ WeightFile::WeightFile(const std::string& path, const PlannedFile& planned,
     archive_.emplace(entries_, aliases);
     return;
   }
-  const std::string header = lay_out_safetensors(entries_);
-  file_.write(0, header);
-  digest_ = digest_bytes(header, 0);
+  if (saved_part_) label_ = rank_file_label(rank_, *saved_part_, digest_text(0));
+  const int64_t header_bytes = std::ssize(lay_out_safetensors(entries_, label_));
 
   // The file gets its length even if it ends in padding.
   int64_t end = 0;
   for (const FileTensor& entry : entries_) end = std::max(end, entry.view.byte_range().end);
-  if (end > std::ssize(header)) file_.write(end - 1, std::string(1, '\0'));
+  if (end > header_bytes) file_.write(end - 1, std::string(1, '\0'));
 }
 
 void WeightFile::write(std::size_t entry, const Memory& part) {
@@ -39,8 +39,23 @@ void WeightFile::write(std::size_t entry, const Memory& part) {
   file_.write(offset, part.data(), part.view.bytes());
 }
 
+/// It comes last, since the label depends on the data. Its length does not.
+void WeightFile::write_header() {
+  std::string header = lay_out_safetensors(entries_, label_);
+  if (saved_part_) {
+    label_ = rank_file_label(rank_, *saved_part_, digest_text(digest_ + digest_bytes(header, 0)));
+    header = lay_out_safetensors(entries_, label_);
+  }
+  digest_ += digest_bytes(header, 0);
+  file_.write(0, header);
+}
+
 void WeightFile::finish() {
-  if (archive_) archive_->write_frame(file_);
+  if (archive_) {
+    archive_->write_frame(file_);
+  } else {
+    write_header();
+  }
   file_.finish();
 }
 

@@ -24,11 +24,15 @@ class WeightFile {
   void finish();
 
   /// For a finished safetensors file.
-  Manifest::RankFile record() const { return {name_, rank_, digest_text(digest_)}; }
+  Manifest::RankFile record() const { return {name_, rank_, digest_text(digest_), label_}; }
 
  private:
+  void write_header();
+
   std::string name_;
   int rank_;
+  std::optional<int> saved_part_;
+  std::string label_;
   std::vector<FileTensor> entries_;
   OutputFile file_;
   std::optional<TorchArchive> archive_;

@@ -65,18 +65,19 @@ void check_saved_files(Source& source, Verdict& verdict) {
 
 }  // namespace
 
-Verdict verify_checkpoint(Job& job, const std::string& path, Options options) {
-  const std::unique_ptr<Source> source = open_on_host(job, path, options, "");
-  const Checkpoint& checkpoint = source->checkpoint();
+Verdict verify_checkpoint(Job& job, const std::string& path, const Options& options) {
+  const Options on_host = host_only(options);
+  Source source(job, path, on_host);
+  const Checkpoint& checkpoint = source.checkpoint();
   Verdict verdict{std::ssize(checkpoint.tensors)};
   if (!checkpoint.missing.empty())
     verdict.warnings.push_back({"missing", "", missing_tensors_warning(checkpoint)});
   job.enter("verify", checkpoint.bytes());
-  scan_values(*source, verdict);
+  scan_values(source, verdict);
   if (checkpoint.format == "tpload") {
-    check_saved_files(*source, verdict);
+    check_saved_files(source, verdict);
   } else {
-    report_drift(*source, source->mover(), checkpoint.files, checkpoint.tensors, verdict);
+    report_drift(source, source.mover(), checkpoint.files, checkpoint.tensors, verdict);
   }
   return verdict;
 }

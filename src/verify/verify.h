@@ -22,10 +22,10 @@ struct Verdict {
 
 /// Collective. Reads all of a checkpoint, and checks its recorded digests, its values and its
 /// replicas. A checkpoint that cannot be opened or read throws.
-Verdict verify_checkpoint(Job& job, const std::string& path, Options options);
+Verdict verify_checkpoint(Job& job, const std::string& path, const Options& options);
 
 /// Collective. Compares two checkpoints' Hugging Face tensors, bit for bit.
 Verdict compare_checkpoints(Job& job, const std::string& path, const std::string& other_path,
-                            Options options);
+                            const Options& options);
 
 }  // namespace tpload

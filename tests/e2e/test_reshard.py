@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from support.bits import assert_ranks_hold, assert_same_bits, byte_count
-from support.checkpoints import meta_shards, write_hf, write_meta, write_safetensors
+from support.checkpoints import (
+    meta_shards,
+    write_hf,
+    write_meta,
+    write_meta_shards,
+    write_safetensors,
+)
 from support.command import WARNING, run
 from support.digests import digests_of
 from support.models import Gpt2, Llama, random_tensors
@@ -68,6 +74,29 @@ def test_chain_of_formats_returns_the_original(folder, tmp_path, tied):
     assert torch.equal(logits(back), logits(folder))
     assert verify(folder, meta)["ok"]
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("wrapper", ["module.", "_orig_mod.", "model."])
+def test_hugging_face_folder_has_the_names_that_transformers_reads(folder, tmp_path, wrapper):
+    model = Llama(layers=1)
+    wrapped = {wrapper + name: tensor for name, tensor in model.hf_tensors().items()}
+    write_safetensors(folder, wrapped, model.hf_config())
+    out = reshard(folder, tmp_path / "out", "--to", "hf")
+    assert_ranks_hold([read_hf(out)], [model.hf_tensors()])
+
+
+def test_hugging_face_folder_may_lack_the_base_prefix(folder, tmp_path):
+    bare = {name.removeprefix("transformer."): t for name, t in Gpt2().hf_tensors().items()}
+    write_safetensors(folder, bare, Gpt2().hf_config())
+    assert_ranks_hold([read_hf(reshard(folder, tmp_path / "out", "--to", "hf"))], [bare])
+
+
+def test_meta_files_lose_a_wrapper(folder, tmp_path):
+    model = Llama(layers=1)
+    wrapped = {f"llma.{name}": tensor for name, tensor in model.meta_tensors().items()}
+    write_meta_shards(folder, [wrapped], model.meta_params())
+    out = reshard(folder, tmp_path / "out", "--to", "meta")
+    assert_ranks_hold(read_meta(out), [model.meta_tensors()])
 
 
 def test_meta_files_hold_metas_row_order(folder, tmp_path):

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf, write_safetensors
 from support.command import run
 from support.digests import digest_of_bytes, digests_of
+from support.loading import try_load
 from support.models import Llama
 from support.resharding import manifest_of, reshard, verify
 from support.saved import read_ranks
@@ -19,6 +21,8 @@ from support.saved import read_ranks
 PINNED = Path(__file__).parents[1] / "verify" / "saved-v1"
 PINNED_MODEL = Llama(heads=2, kv_heads=1, head_dim=2, ffn_multiple=2, vocabulary=5, tied=True)
 PINNED_MESH = ("--tp", 2, "--pp", 2)
+BOX = {"origin": [0], "shape": [1], "holders": [{"tp": 0, "at": [0]}]}
+TENSOR = {"dtype": "bfloat16", "shape": [1], "stages": [0], "boxes": 0}
 
 
 def pinned_tensors():
@@ -59,8 +63,33 @@ def test_pinned_folder_reads_as_the_specification_says():
 def test_the_writer_still_makes_the_pinned_folder(folder, tmp_path):
     write_safetensors(folder, pinned_tensors(), PINNED_MODEL.hf_config())
     out = reshard(folder, tmp_path / "out", *PINNED_MESH)
-    assert manifest_of(out) == manifest_of(PINNED)
+    written, pinned = manifest_of(out), manifest_of(PINNED)
+    # The pinned files have no labels, and so other digests.
+    for file in [*written["files"], *pinned["files"]]:
+        file.update(label=None, digest=None)
+    assert written == pinned
     assert_ranks_hold(read_ranks(out), read_ranks(PINNED))
+
+
+def test_labels_and_file_digests_are_as_the_specification_says(folder, tmp_path):
+    write_safetensors(folder, pinned_tensors(), PINNED_MODEL.hf_config())
+    out = reshard(folder, tmp_path / "out", *PINNED_MESH)
+    files = manifest_of(out)["files"]
+    assert len(files) == 4
+    for rank, file in enumerate(files):
+        data, start = (out / file["name"]).read_bytes(), f"rank {rank} part 0 "
+        blanked = data.replace(file["label"].encode(), (start + "0" * 16).encode(), 1)
+        assert file["label"] == start + digest_of_bytes(blanked)
+        assert file["digest"] == digest_of_bytes(data)
+        with safe_open(out / file["name"], "pt") as opened:
+            assert opened.metadata() == {"format": "pt", "tpload": file["label"]}
+
+
+def test_a_labelled_file_does_not_belong_in_the_pinned_folder(folder, tmp_path):
+    out = reshard(write_hf(folder, PINNED_MODEL), tmp_path / "out", *PINNED_MESH)
+    copy, name = shutil.copytree(PINNED, tmp_path / "copy"), "model-rank-1-part-0.safetensors"
+    shutil.copy(out / name, copy)
+    try_load(copy).failed(1, copy / name, "another save")
 
 
 def test_the_documented_example():
@@ -94,7 +123,14 @@ def test_digests_of_every_width_and_stride(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "word"),
-    [({"version": 2}, "newer tpload"), ({"digests": {"a": "XYZ"}}, "hexadecimal")],
+    [
+        ({"version": 2}, "newer tpload"),
+        ({"digests": {"a": "XYZ"}}, "hexadecimal"),
+        ({"box_sets": [[BOX | {"holders": [{"tp": 0, "at": [2**63 - 1]}]}]]}, "whole number"),
+        ({"box_sets": [[BOX | {"holders": BOX["holders"] * 2}]]}, "above the one before"),
+        ({"tensors": {"a": TENSOR | {"stages": [1, 1]}}}, "above the one before"),
+        ({"box_sets": [[BOX] * 4097], "tensors": dict.fromkeys(range(4096), TENSOR)}, "limit"),
+    ],
 )
 def test_manifest_that_cannot_be_understood_is_refused(tmp_path, change, word):
     copy = shutil.copytree(PINNED, tmp_path / "copy")

@@ -64,11 +64,38 @@ def test_swapped_rows_are_caught(saved):
     assert kinds_and_tensors(verify(saved)["errors"]) == {("digest", DOWN), ("file", None)}
 
 
-def test_swapped_shard_files_are_caught_and_named(saved, tmp_path):
-    one, two = rank_file(saved, 1), rank_file(saved, 2)
-    one.rename(tmp_path / "spare")
+def swap(one, two):
+    spare = one.rename(one.with_name("spare"))
     two.rename(one)
-    (tmp_path / "spare").rename(two)
+    spare.rename(two)
+
+
+def test_swapped_shard_files_never_load(saved, tmp_path):
+    one, two = rank_file(saved, 1), rank_file(saved, 2)
+    swap(one, two)
+    for command, ranks in [
+        (("load", saved, "--device", "cpu"), 2),
+        (("reshard", saved, tmp_path / "out"), 1),
+        (("verify", saved), 1),
+    ]:
+        message = run(*command, ranks=ranks).failed(1, one, two, "rank 1", "rank 2")
+        assert rank_file(saved, 0).name not in message
+
+
+def test_a_file_of_another_save_never_loads(saved, tmp_path):
+    tensors = Llama().hf_tensors()
+    tensors[DOWN][0, -1] += 1
+    write_safetensors(tmp_path / "tuned", tensors, Llama().hf_config())
+    other = reshard(tmp_path / "tuned", tmp_path / "other", "--tp", 4)
+    rank_file(other, 3).replace(rank_file(saved, 3))
+    try_load(saved).failed(1, rank_file(saved, 3), "another save")
+
+
+def test_swapped_files_without_labels_are_caught_by_their_digests(saved):
+    one, two = rank_file(saved, 1), rank_file(saved, 2)
+    for path in (one, two):
+        save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path)
+    swap(one, two)
     named = {tensor for _, tensor in kinds_and_tensors(verify(saved)["errors"])}
     assert named == {name for name in Llama().hf_tensors() if "norm" not in name} | {None}
     message = try_load(saved, "--verify", ranks=2).failed(1, "embed_tokens", one, two)
