@@ -1,6 +1,7 @@
 #include "checkpoint/rule_finder.h"
 
 #include "checkpoint/quantization.h"
+#include "core/errors.h"
 
 namespace tpload {
 namespace {
@@ -121,6 +122,11 @@ bool is_ignored(const Model& model, std::string_view stored) {
 DetectedLayout detect_layout(const Model& model, const NameList& stored,
                              const std::string& declared) {
   const std::string first = declared.empty() ? "hf" : declared;
+  if (first != "hf" && !model.architecture.layouts.contains(first)) {
+    throw refusal("is in the layout ", in_quotes(first), ", which the architecture ",
+                  in_quotes(model.architecture.name),
+                  " lacks; pass a --model file that defines it");
+  }
   LayoutTrial best = try_layout(model, first, stored);
   const auto unexplained = possible_names(best.unexplained, model.architecture.base_prefix);
   for (const auto& [name, spec] : model.architecture.layouts) {

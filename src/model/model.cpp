@@ -12,6 +12,13 @@ namespace {
 
 constexpr int64_t kMostModelEntries = 1'000'000;
 
+/// Makes room for `count` times the items from `first` on. It doubles, to keep growth linear.
+template <class Item>
+void reserve_repeats(std::vector<Item>& items, std::size_t first, int64_t count) {
+  const std::size_t needed = first + (items.size() - first) * count;
+  if (needed > items.capacity()) items.reserve(2 * needed);
+}
+
 /// An architecture with its sizes: the model's own, or that of one of its parts.
 struct Blueprint {
   Architecture architecture;
@@ -102,6 +109,7 @@ class ModelBuilder {
     const int64_t count = from.sizes.count(size, 0);
     const int64_t entries_before = entries_;
     const std::size_t tensors_before = model_.tensors.size();
+    const std::size_t modules_before = model_.modules.size();
     int64_t& index = from.sizes.open_repeat(size);
     for (int64_t i = 0; i < count; ++i) {
       index = i;
@@ -111,8 +119,8 @@ class ModelBuilder {
       if (i > 0) continue;
       // The first repeat shows what the others will need.
       check_entries(entries_before + (entries_ - entries_before) * count);
-      const std::size_t needed = tensors_before + (model_.tensors.size() - tensors_before) * count;
-      if (needed > model_.tensors.capacity()) model_.tensors.reserve(2 * needed);
+      reserve_repeats(model_.tensors, tensors_before, count);
+      reserve_repeats(model_.modules, modules_before, count);
     }
     from.sizes.close_repeat(size);
   }

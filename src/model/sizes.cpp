@@ -53,8 +53,8 @@ SortedJson Sizes::named(const std::string& name) {
   if (definition == architecture_.sizes.end() || !being_defined_.insert(name).second)
     return configured(name);
   const int64_t reads_before = index_reads_;
-  SortedJson found =
-      within(printable(definition->second), [&] { return value(definition->second); });
+  SortedJson found = within([&] { return printable(definition->second); },
+                            [&] { return value(definition->second); });
   being_defined_.erase(name);
   if (index_reads_ == reads_before) known_[name] = found;
   return found;

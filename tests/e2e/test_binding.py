@@ -86,6 +86,14 @@ def test_layout_that_cannot_be_carried_out_is_refused(folder, tmp_path, entry, c
     try_load(folder, "--model", file, "--layout", "mine").failed(2, cause)
 
 
+def test_folder_saved_in_a_users_layout_asks_for_the_file(load, folder, tmp_path):
+    file = tmp_path / "mine.json"
+    file.write_text(json.dumps({"extends": "llama", "layouts": {"mine": {"n": "model.norm"}}}))
+    saved = load(write_hf(folder, MODEL), "--model", file, "--layout", "mine").folder
+    run("inspect", saved).failed(2, "'mine'", "--model")
+    assert facts_of(saved, "--model", file)["layout"] == "mine"
+
+
 def test_index_outside_its_repeat_is_unknown(folder, tmp_path):
     file = tmp_path / "mine.json"
     file.write_text(json.dumps({"extends": "llama", "modules": {"extra": ["layers.index"]}}))
