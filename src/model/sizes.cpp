@@ -52,6 +52,9 @@ SortedJson Sizes::named(const std::string& name) {
   const auto definition = architecture_.sizes.find(name);
   if (definition == architecture_.sizes.end() || !being_defined_.insert(name).second)
     return configured(name);
+  // This bounds the depth of the recursion.
+  if (constexpr std::size_t kLongestChain = 16; being_defined_.size() > kLongestChain)
+    throw failure("sizes are defined through over ", kLongestChain, " others; simplify them");
   const int64_t reads_before = index_reads_;
   SortedJson found = within([&] { return printable(definition->second); },
                             [&] { return value(definition->second); });

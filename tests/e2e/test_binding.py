@@ -94,6 +94,13 @@ def test_folder_saved_in_a_users_layout_asks_for_the_file(load, folder, tmp_path
     assert facts_of(saved, "--model", file)["layout"] == "mine"
 
 
+def test_endless_chain_of_sizes_is_refused(folder, tmp_path):
+    sizes = {f"s{number}": f"s{number + 1}" for number in range(100)}
+    file = tmp_path / "mine.json"
+    file.write_text(json.dumps({"sizes": sizes, "modules": {"weight": ["s0"]}}))
+    run("inspect", write_hf(folder, MODEL), "--model", file).failed(1, "simplify")
+
+
 def test_index_outside_its_repeat_is_unknown(folder, tmp_path):
     file = tmp_path / "mine.json"
     file.write_text(json.dumps({"extends": "llama", "modules": {"extra": ["layers.index"]}}))
