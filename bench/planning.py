@@ -1,81 +1,86 @@
-"""Times `tpload plan` on a Llama-405B-shaped checkpoint of sparse files: python3 bench/planning.py
+"""Measures what planning costs as the world grows: python3 bench/planning.py
 
-It imports no torch, as a child's peak memory starts from that of its parent.
+It needs the build's tests, for tests/scale/one_rank.cpp. It imports no torch, as a child's peak
+memory starts from that of its parent.
 """
 
 import argparse
 import json
-import math
 import resource
+import shutil
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-HIDDEN, FFN, HEADS, KV_HEADS, VOCABULARY = 16384, 53248, 128, 8, 128256
-TENSORS_PER_FILE = 6
+import sparse
+
+WORLDS = [16, 64, 256, 1024, 4096]
+RANKS_PER_NODE = 8
+
+# All ranks run in one process, so this case takes the square of the world in all.
+LARGEST_WORLD_WITH_A_FILE_EACH = 1024
+
 MOST_SECONDS = 2
 MOST_MIB = 1024
-
 MESH = ["--tp", "8", "--pp", "16", "--dp", "8"]
 BUDGETS = ",".join(f"{stage}={40 if stage % 2 else 80}GiB" for stage in range(16))
-CASES = {
+COMMANDS = {
     "layers dealt evenly": [],
     "cut by memory": ["--device-map", "auto", "--max-memory", BUDGETS, "--reserve", "30GiB"],
     "--exchange never": ["--exchange", "never"],
 }
 
 
-def shapes_of(layers: int) -> dict[str, list[int]]:
-    kv_rows = HIDDEN // HEADS * KV_HEADS
-    in_layer = {
-        **{f"self_attn.{name}_proj": [HIDDEN, HIDDEN] for name in "qo"},
-        **{f"self_attn.{name}_proj": [kv_rows, HIDDEN] for name in "kv"},
-        **{f"mlp.{name}_proj": [FFN, HIDDEN] for name in ("gate", "up")},
-        "mlp.down_proj": [HIDDEN, FFN],
-        **{f"{name}_layernorm": [HIDDEN] for name in ("input", "post_attention")},
-    }
-    modules = {"model.embed_tokens": [VOCABULARY, HIDDEN]}
-    for layer in range(layers):
-        modules |= {f"model.layers.{layer}.{name}": shape for name, shape in in_layer.items()}
-    modules |= {"model.norm": [HIDDEN], "lm_head": [VOCABULARY, HIDDEN]}
-    return {f"{module}.weight": shape for module, shape in modules.items()}
+def one_rank(build: Path, *arguments: object) -> Any:
+    command = [str(build / "one_rank"), *map(str, arguments)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def write_sparse(path: Path, shapes: dict[str, list[int]]) -> int:
-    """A real safetensors header before a hole. Returns the bytes of its tensors."""
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        begin, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
-    text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
-    return end
+def set_up(build: Path, world: int, files: int, own_copies: bool) -> Any:
+    """On a model so small that only the number of files and ranks counts."""
+    model = sparse.llama(hidden=16, ffn=16, heads=8, layers=files // 8, vocabulary=16)
+    with tempfile.TemporaryDirectory() as scratch:
+        first = model.write(Path(scratch) / "0", files)
+        for node in range(1, world // RANKS_PER_NODE):
+            if own_copies:
+                shutil.copytree(first, first.with_name(str(node)))
+            else:
+                first.with_name(str(node)).symlink_to(first)
+        return one_rank(build, "set-up", scratch, world, RANKS_PER_NODE)
 
 
-def write_checkpoint(folder: Path, layers: int) -> int:
-    tensors = list(shapes_of(layers).items())
-    starts = range(0, len(tensors), TENSORS_PER_FILE)
-    weight_map: dict[str, str] = {}
-    total = 0
-    for number, start in enumerate(starts, 1):
-        name = f"model-{number:05}-of-{len(starts):05}.safetensors"
-        shapes = dict(tensors[start : start + TENSORS_PER_FILE])
-        total += write_sparse(folder / name, shapes)
-        weight_map |= dict.fromkeys(shapes, name)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    sizes = {"dim": HIDDEN, "hidden_dim": FFN, "n_heads": HEADS, "n_kv_heads": KV_HEADS}
-    config = {"model_type": "llama", "n_layers": layers, "vocab_size": VOCABULARY, **sizes}
-    (folder / "config.json").write_text(json.dumps(config))
-    return total
+def print_growth(work: str, costs: list[Any], worlds: list[int]) -> None:
+    """A row for each part that one_rank tells apart."""
+    for part in costs[0]:
+        own = [cost[part] for cost in costs]
+        cells = [f"{c['cpu_seconds'] * 1e3:.0f} ms, {c['peak'] / 2**20:.1f} MiB" for c in own]
+        cells += [""] * (len(worlds) - len(cells))
+        print("|", " | ".join([f"{work}: {part}", *cells]), "|", flush=True)
 
 
-def time_plan(command: list[str], total: int) -> float:
+def print_one_ranks_costs(build: Path, llama: Path, mixture: Path, worlds: list[int]) -> None:
+    print("| Ranks |", " | ".join(f"{world:,}" for world in worlds), "|")
+    print("|---" * (len(worlds) + 1) + "|")
+    costs = [one_rank(build, "plan", llama, 8, 2, world // 16) for world in worlds]
+    print_growth("405B, tp 8, pp 2", costs, worlds)
+    costs = [one_rank(build, "plan", mixture, 8, 2, world // 16) for world in worlds]
+    print_growth("671B, tp 8, pp 2", costs, worlds)
+    costs = [
+        one_rank(build, "plan", mixture, 16, 1, world // 16, "expert-parallel") for world in worlds
+    ]
+    print_growth("671B, tp 16, whole experts", costs, worlds)
+    costs = [set_up(build, world, files=8, own_copies=True) for world in worlds]
+    print_growth("Set-up, 8 files on each node's disk", costs, worlds)
+    smaller = [world for world in worlds if world <= LARGEST_WORLD_WITH_A_FILE_EACH]
+    costs = [set_up(build, world, files=world, own_copies=False) for world in smaller]
+    print_growth("Set-up, a shared file for each rank", costs, worlds)
+
+
+def time_command(command: list[str], total: int) -> float:
     began = time.perf_counter()
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     seconds = time.perf_counter() - began
@@ -87,26 +92,39 @@ def time_plan(command: list[str], total: int) -> float:
     return seconds
 
 
+def print_command_costs(build: Path, llama: Path, repeats: int) -> bool:
+    """Whether they meet the target."""
+    print("`tpload plan` on 405B, for tp 8 x pp 16 x dp 8")
+    total = sparse.llama_405b().bytes()
+    slowest = 0.0
+    for case, options in COMMANDS.items():
+        command = [str(build / "tpload"), "plan", str(llama), "--json", *MESH, *options]
+        seconds = statistics.median(time_command(command, total) for _ in range(repeats))
+        print(f"{case:20} {seconds:.3f} s")
+        slowest = max(slowest, seconds)
+    peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+    print(f"{'peak memory':20} {peak_mib:.0f} MiB", flush=True)
+    return slowest <= MOST_SECONDS and peak_mib <= MOST_MIB
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tpload", type=Path, default=Path(__file__).parents[1] / "build/tpload")
-    parser.add_argument("--layers", type=int, default=126, help="16 or more")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--build", type=Path, default=Path(__file__).parents[1] / "build")
+    parser.add_argument("--largest-world", type=int, choices=WORLDS, default=WORLDS[-1])
+    parser.add_argument("--repeats", type=int, default=5, help="of each `tpload plan`")
     arguments = parser.parse_args()
+    if not (arguments.build / "one_rank").exists():
+        parser.error(f"{arguments.build / 'one_rank'} does not exist: run tests/run.sh")
 
-    slowest = 0.0
-    with tempfile.TemporaryDirectory() as folder:
-        total = write_checkpoint(Path(folder), arguments.layers)
-        print(f"{total / 1e9:.0f} GB in {arguments.layers} layers, for tp 8 x pp 16 x dp 8")
-        for case, options in CASES.items():
-            command = [str(arguments.tpload), "plan", folder, "--json", *MESH, *options]
-            seconds = statistics.median(time_plan(command, total) for _ in range(arguments.repeats))
-            print(f"{case:20} {seconds:.3f} s")
-            slowest = max(slowest, seconds)
-    peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    print(f"{'peak memory':20} {peak_mib:.0f} MiB")
-    if slowest > MOST_SECONDS or peak_mib > MOST_MIB:
-        sys.exit(f"missed the target of {MOST_SECONDS} s and {MOST_MIB} MiB")
+    with tempfile.TemporaryDirectory() as scratch:
+        llama = sparse.llama_405b().write(Path(scratch) / "llama", files=191)
+        met = print_command_costs(arguments.build, llama, arguments.repeats)
+        print("\nOne rank's CPU time and peak heap\n")
+        mixture = sparse.deepseek_v3().write(Path(scratch) / "mixture", files=160)
+        worlds = [world for world in WORLDS if world <= arguments.largest_world]
+        print_one_ranks_costs(arguments.build, llama, mixture, worlds)
+    if not met:
+        sys.exit(f"`tpload plan` missed the target of {MOST_SECONDS} s and {MOST_MIB} MiB")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,6 @@ find_package(GTest REQUIRED)
 
 add_subdirectory(cluster)
 add_subdirectory(mpi)
-foreach(folder unit faults verify api stand_in)
+foreach(folder unit scale faults verify api stand_in)
   add_subdirectory(${folder})
 endforeach()

@@ -12,10 +12,9 @@ namespace {
 constexpr int64_t kLargestMesh = 1 << 20;
 
 void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
-  const int64_t needed = std::min<int64_t>(int64_t{mesh.tp} * mesh.pp, INT32_MAX) * mesh.dp;
+  const int64_t needed = int64_t{mesh.tp} * mesh.pp * mesh.dp;
   const std::string sizes =
       cat("tp ", mesh.tp, mesh.pp > 1 ? cat(" x pp ", mesh.pp) : "", " x dp ", mesh.dp);
-  if (needed > kLargestMesh) throw refusal(sizes, " is over ", kLargestMesh, " ranks");
   if (ranks && needed != *ranks) {
     throw refusal(sizes, " needs ", counted(needed, "rank"), ", but the job has ", *ranks,
                   "; start it with `mpirun -np ", needed, "`, or change the mesh",
@@ -23,6 +22,7 @@ void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
                       ? ". For one process to hold the stages, drop --pp and give --max-memory"
                       : "");
   }
+  if (needed > kLargestMesh) throw refusal(sizes, " is over ", kLargestMesh, " ranks");
 }
 
 void require_no_empty_stage(const Placement& placement) {

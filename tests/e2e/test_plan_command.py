@@ -162,6 +162,14 @@ def test_without_an_architecture_numbered_modules_are_the_layers(folder):
     }
 
 
+def test_a_map_knows_an_old_spelling_by_the_models_name(folder):
+    config = {"model_type": "bert", "hidden_size": 8, "num_attention_heads": 2}
+    shapes = {f"bert.embeddings.LayerNorm.{leaf}": (8,) for leaf in ["gamma", "beta"]}
+    write_safetensors(folder, random_tensors(shapes, torch.float32), config)
+    given = {"": 0, "bert.embeddings.LayerNorm.weight": "cpu"}
+    assert plan(folder, "--device-map", json.dumps(given))["device_map"] == given
+
+
 def test_one_process_keeps_a_tie_on_one_device(folder):
     model = Llama(tied=True)
     given = {"model": 0, "model.layers.1": "cuda:1", "lm_head": 1}
