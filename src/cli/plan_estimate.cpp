@@ -46,6 +46,7 @@ std::vector<Subcommand::Option> cluster_options() {
       {"nodes-with-files", "N", "Only the first N nodes see the checkpoint (default: all)"}};
   options.reserve(options.size() + kResources);
   for (const RateOption& rate : kRateOptions) options.push_back({rate.name, "RATE", rate.help});
+  for (Subcommand::Option& option : options) option.group = "Estimate";
   return options;
 }
 
