@@ -1,6 +1,7 @@
 #include "placement/placement.h"
 
 #include "core/errors.h"
+#include "core/most_ranks.h"
 #include "placement/division.h"
 #include "placement/dtype_policy.h"
 #include "placement/fit.h"
@@ -8,8 +9,6 @@
 
 namespace tpload {
 namespace {
-
-constexpr int64_t kLargestMesh = 1 << 20;
 
 void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
   const int64_t needed = int64_t{mesh.tp} * mesh.pp * mesh.dp;
@@ -22,7 +21,7 @@ void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
                       ? ". For one process to hold the stages, drop --pp and give --max-memory"
                       : "");
   }
-  if (needed > kLargestMesh) throw refusal(sizes, " is over ", kLargestMesh, " ranks");
+  if (needed > kMostRanks) throw refusal(sizes, " is over ", kMostRanks, " ranks");
 }
 
 void require_no_empty_stage(const Placement& placement) {
