@@ -69,14 +69,17 @@ def _saved_by(rank: int, folder: Path) -> Fingerprints:
 
 
 def _timed(rank: Rank, work: Callable[[], Result]) -> tuple[list[float], Result]:
-    """The group has connected before the clock starts, and no rank leaves before it stops."""
-    dist.barrier()
+    """The ranks meet over gloo, so the CUDA context and NCCL's start count, as for tpload."""
+    on_gpu = rank.device.type == "cuda"
+    dist.all_reduce(torch.zeros(1))
     start = time.monotonic()
+    if on_gpu:
+        torch.cuda.set_device(rank.device)
     result = work()
-    if rank.device.type == "cuda":
+    if on_gpu:
         torch.cuda.synchronize()
     end = time.monotonic()
-    dist.barrier()
+    dist.all_reduce(torch.zeros(1))  # Leaving early would free a core for the ranks still loading.
     return [start, end], result
 
 

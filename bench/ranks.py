@@ -44,9 +44,7 @@ def _run(index: int, count: int, kind: str, port: int, work: Callable[[Rank], Re
     on_gpu = kind == "cuda"
     rank = Rank(index, count, torch.device("cuda", index) if on_gpu else torch.device("cpu"))
     torch.set_num_threads(rank.cores())
-    if on_gpu:
-        torch.cuda.set_device(rank.device)
-    backend = "nccl" if on_gpu else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", rank=index, world_size=count)
     try:
         return work(rank)

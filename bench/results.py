@@ -36,6 +36,8 @@ def verdict(met: bool) -> str:
 
 
 def spread(seconds: list[float]) -> str:
+    if len(seconds) == 1:
+        return f"{seconds[0]:.3g} (one run)"
     digits = 2 if min(seconds) >= 0.2 else 3
     median, least, most = (f"{pick(seconds):.{digits}f}" for pick in (statistics.median, min, max))
     return f"{median} ({least} to {most})"

@@ -20,6 +20,9 @@ from startup import time_startup
 from targets import gpu_targets, host_targets, startup_targets
 from workloads import WORKLOADS, Job, Workload
 
+SLOW_SECONDS = 15
+"""A peer that takes longer is timed only once."""
+
 
 def record(result: Result, name: str, run: Run, job: Job) -> None:
     result.seconds.setdefault(name, []).append(run.seconds)
@@ -49,6 +52,9 @@ def measure(job: Job, arguments: argparse.Namespace) -> Result:
                 if run.held is not None:
                     require_equal(contender.name, run.held, expected)
                 record(result, contender.name, run, job)
+            contenders[2:] = [
+                peer for peer in contenders[2:] if result.median(peer.name) < SLOW_SECONDS
+            ]
     return result
 
 
@@ -113,7 +119,7 @@ def main() -> None:
     workloads = {
         key: workload.shrunk() if arguments.tiny else workload
         for key, workload in WORKLOADS.items()
-        if key in arguments.workloads
+        if key in arguments.workloads and (arguments.device == "cuda" or not workload.gpu_only)
     }
     results = measure_all(workloads, arguments)
     startup = measure_startup(arguments)

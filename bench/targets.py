@@ -62,7 +62,7 @@ def host_targets(results: dict[str, Result]) -> Iterator[Target]:
 
 
 def gpu_targets(results: dict[str, Result]) -> Iterator[Target]:
-    if result := results.get("warm"):
+    for result in filter(None, map(results.get, ["warm", "warm-8b"])):
         yield _speedup(result, Limit.name, 0.85)
         yield from (_speedup(result, best, 1.2) for best in result.peers()[:1])
     if result := results.get("cold"):

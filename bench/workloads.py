@@ -19,6 +19,7 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16
     tpload_flags: tuple[str, ...] = ()
     with_peers: bool = True
+    gpu_only: bool = False
 
     def shrunk(self) -> "Workload":
         """Only good for trying the benchmark itself."""
@@ -40,6 +41,7 @@ class Job:
 
 EXPERTS = Model(hidden=512, layers=33, heads=8, kv_heads=8, ffn=64, vocabulary=8192, experts=512)
 FEW_LARGE_EXPERTS = replace(EXPERTS, ffn=8192, experts=4)
+LLAMA_8B = Model(hidden=4096, layers=32, heads=32, kv_heads=8, ffn=14336, vocabulary=128256)
 TENTH_OF_THE_BYTES = Model(hidden=640, layers=16, heads=32, kv_heads=8, ffn=2624, vocabulary=41000)
 
 WORKLOADS = {
@@ -55,4 +57,6 @@ WORKLOADS = {
     "large-experts": Workload("The same in large tensors", FEW_LARGE_EXPERTS, with_peers=False),
     "tenth-tensors": Workload("A tenth of them", replace(EXPERTS, experts=49), with_peers=False),
     "tenth-bytes": Workload("Warm, a tenth of the bytes", TENTH_OF_THE_BYTES, with_peers=False),
+    # A GPU takes in 3 GB faster than it starts.
+    "warm-8b": Workload("Warm, 16 GB", LLAMA_8B, gpu_only=True),
 }
