@@ -5,14 +5,41 @@
 #include "checkpoint/relayout.h"
 #include "checkpoint/rule_finder.h"
 #include "core/errors.h"
+#include "core/wire.h"
+#include "formats/manifest.h"
 #include "formats/open_catalog.h"
 
 namespace tpload {
 namespace {
 
+std::string digest_of(Storage& storage, const Catalog& catalog, const StoredTensor& tensor) {
+  std::string digests;
+  for (const Piece& piece : tensor.pieces) {
+    digests += storage.parse(catalog.files[piece.file].path, [&](const File& file) {
+      constexpr int64_t kEnough = kMiB;
+      const int64_t begin = piece.view.offset;
+      return to_wire(hash_bytes(file.read({begin, begin + std::min(piece.view.span(), kEnough)})));
+    });
+  }
+  return digests;
+}
+
+/// With no size in the config, only their values can tell copies of a head from slices of it.
+void require_copies(Storage& storage, const Catalog& catalog,
+                    const std::vector<const StoredTensor*>& parts) {
+  if (parts.size() == 1) return;
+  const std::string first = digest_of(storage, catalog, *parts.front());
+  for (std::size_t i = 1; i < parts.size(); ++i) {
+    if (digest_of(storage, catalog, *parts[i]) == first) continue;
+    throw failure(printable(catalog.folder), ": tensor ", in_quotes(parts[i]->name),
+                  " differs between the shards, so each may hold a slice of it; give its size, ",
+                  "and its split if it has one, in a --model file");
+  }
+}
+
 /// Shards hold slices of a tensor's rows, unless the architecture says that each has all of them.
-std::optional<int64_t> stored_rows(const Catalog& catalog, const Architecture& architecture,
-                                   const std::string& name) {
+std::optional<int64_t> stored_rows(Storage& storage, const Catalog& catalog,
+                                   const Architecture& architecture, const std::string& name) {
   const std::string& base = architecture.base_prefix;
   const std::string ending = name.substr(name.starts_with(base + '.') ? base.size() + 1 : 0);
   const auto is_it = [&](const StoredTensor& tensor) {
@@ -20,13 +47,19 @@ std::optional<int64_t> stored_rows(const Catalog& catalog, const Architecture& a
            (tensor.name == name ||
             std::ranges::count(other_spellings(tensor.name, base), name) > 0);
   };
-  std::optional<int64_t> rows;
+  std::vector<const StoredTensor*> parts;
   for (const auto& shard : catalog.shards) {
     const auto tensor = std::ranges::find_if(shard, is_it);
-    if (tensor == shard.end()) continue;
-    rows = checked_add(rows.value_or(0), tensor->shape.empty() ? 1 : tensor->shape[0]);
-    if (architecture.has_whole_rows(name)) break;
+    if (tensor != shard.end()) parts.push_back(&*tensor);
   }
+  if (parts.empty()) return std::nullopt;
+  if (architecture.has_whole_rows(name)) {
+    require_copies(storage, catalog, parts);
+    parts.resize(1);
+  }
+  int64_t rows = 0;
+  for (const StoredTensor* part : parts)
+    rows = checked_add(rows, part->shape.empty() ? 1 : part->shape[0]);
   return rows;
 }
 
@@ -74,6 +107,13 @@ Checkpoint understand(Catalog catalog, ModelConfig config, std::optional<Model> 
   return checkpoint;
 }
 
+Architecture users_architecture(const std::string& path, const std::string& text) {
+  Architecture architecture =
+      within(printable(path), [&] { return parse_architecture(path, text); });
+  architecture.users_text = text;
+  return architecture;
+}
+
 }  // namespace
 
 std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
@@ -81,8 +121,7 @@ std::optional<Architecture> choose_architecture(Storage& storage, const ModelCon
   if (model_file == "none") return std::nullopt;
   if (model_file.empty()) return find_architecture(config.model_type());
   try {
-    const std::string text = storage.read_text(model_file);
-    return within(printable(model_file), [&] { return parse_architecture(model_file, text); });
+    return users_architecture(model_file, storage.read_text(model_file));
   } catch (const Error& error) {
     throw refusal("--model ", error.what());
   }
@@ -113,9 +152,13 @@ Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Opti
   }
   const ModelConfig config = read_config(storage, catalog);
   std::optional<Model> model;
-  if (const auto architecture = choose_architecture(storage, config, options.model)) {
+  const std::optional<Architecture> architecture =
+      options.model.empty() && !catalog.architecture.empty()
+          ? users_architecture(path_join(catalog.folder, kManifestName), catalog.architecture)
+          : choose_architecture(storage, config, options.model);
+  if (architecture) {
     model = build_model(*architecture, config, [&](const std::string& name) {
-      return stored_rows(catalog, *architecture, name);
+      return stored_rows(storage, catalog, *architecture, name);
     });
   }
   Checkpoint checkpoint = understand(std::move(catalog), config, std::move(model));

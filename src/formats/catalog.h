@@ -61,6 +61,7 @@ struct Catalog {
   std::string layout;
   std::optional<DType> dtype;
   std::map<std::string, std::string> digests;
+  std::string architecture;  ///< The text of an architecture file.
 
   /// For a format that keeps the model's settings among its weights: those, as the text of a
   /// config.json. It counts only where `config_path` is empty.

@@ -121,11 +121,12 @@ std::string format_manifest(const Manifest& manifest) {
   }
   Json digests = Json::object();
   for (const auto& [name, digest] : manifest.digests) append_member(digests, name, digest);
-  const Json head = {{"version", Manifest::kVersion},
-                     {"mesh", {{"tp", manifest.tp}, {"pp", manifest.pp}, {"dp", manifest.dp}}},
-                     {"layout", manifest.layout},
-                     {"config", manifest.config.empty() ? Json() : Json(manifest.config)},
-                     {"dtype", manifest.dtype ? Json(info(*manifest.dtype).name) : Json()}};
+  Json head = {{"version", Manifest::kVersion},
+               {"mesh", {{"tp", manifest.tp}, {"pp", manifest.pp}, {"dp", manifest.dp}}},
+               {"layout", manifest.layout},
+               {"config", manifest.config.empty() ? Json() : Json(manifest.config)},
+               {"dtype", manifest.dtype ? Json(info(*manifest.dtype).name) : Json()}};
+  if (!manifest.architecture.empty()) head["architecture"] = manifest.architecture;
   std::string text = "{\n";
   for (const auto& entry : head.items()) {
     text += cat("  \"", entry.key(), "\": ", dump_json(entry.value(), -1), ",\n");
@@ -153,6 +154,8 @@ Manifest parse_manifest(std::string_view text) {
   manifest.layout = root.at("layout").text();
   if (const auto config = root.find("config")) manifest.config = config->text();
   if (const auto dtype = root.find("dtype")) manifest.dtype = manifest_dtype(*dtype);
+  if (const auto architecture = root.find("architecture"))
+    manifest.architecture = architecture->text();
   for (const ManifestField& file : root.at("files").items())
     manifest.files.push_back(parse_rank_file(file, ranks));
   for (const ManifestField& set : root.at("box_sets").items()) {

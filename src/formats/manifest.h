@@ -51,6 +51,7 @@ struct Manifest {
   std::string layout;
   std::string config;  ///< The name of the model's config file; empty if there is none.
   std::optional<DType> dtype;
+  std::string architecture;  ///< The text of the user's own architecture file, if there was one.
   std::vector<RankFile> files;
   std::vector<std::vector<SavedBox>> box_sets;
   std::vector<Tensor> tensors;

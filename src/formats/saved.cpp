@@ -141,6 +141,7 @@ void read_saved(Storage& storage, Catalog& catalog) {
   catalog.saved_tp = manifest.tp;
   catalog.layout = manifest.layout;
   catalog.dtype = manifest.dtype;
+  catalog.architecture = manifest.architecture;
   catalog.config_path = manifest.config.empty() ? "" : folder.path_of(manifest.config);
   catalog.digests.insert(manifest.digests.begin(), manifest.digests.end());
   std::vector<StoredTensor>& tensors = catalog.shards.emplace_back();

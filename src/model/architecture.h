@@ -47,6 +47,7 @@ struct Architecture {
   };
 
   std::string name;
+  std::string users_text;  ///< The file, unless it is built in: saved folders keep it.
   std::vector<std::string> model_types;
   std::string base_prefix;
   std::map<std::string, std::string> defaults;  ///< JSON texts, for keys that a config lacks.

@@ -17,7 +17,8 @@ Manifest plan_manifest(const Checkpoint& checkpoint, const Placement& placement)
                     mesh.dp,
                     checkpoint.layout,
                     config_file_name(checkpoint.config),
-                    placement.model_dtype};
+                    placement.model_dtype,
+                    checkpoint.model ? checkpoint.model->architecture.users_text : ""};
   std::unordered_map<const Slicing*, std::size_t> box_set_of;
   for (std::size_t i = 0; i < checkpoint.tensors.size(); ++i) {
     const PlacedTensor& placed = placement.tensors[i];

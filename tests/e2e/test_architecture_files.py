@@ -82,6 +82,9 @@ def test_fused_order_can_be_overridden(load, folder, model_file):
     expected = [{name: torch.cat(in_runs(4)[first : first + 2])} for first in (0, 2)]
     assert_ranks_hold(loaded.ranks, expected)
 
+    # The saved folder is cut by the same rule, though nobody names the file again.
+    assert_ranks_hold(load(loaded.folder, ranks=4).ranks, [{name: part} for part in in_runs(4)])
+
 
 def test_shapes_may_differ_by_layer(load, folder, model_file):
     tensors = random_tensors({"0.weight": (4,), "1.weight": (8,)}, torch.float32)

@@ -22,14 +22,26 @@ def classifier():
     return body, random_tensors({"score.weight": (3, MODEL.hidden)}, MODEL.dtype)
 
 
-def test_head_repeated_in_every_shard_counts_once(load, folder):
-    body, head = classifier()
+def write_shards(folder, body, heads):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(MODEL.hf_config()))
     for rank, held in enumerate(slices(body, MODEL, 2)):
         shard = {name: part.clone() for name, part in held.items()}
-        torch.save(shard | head, folder / f"consolidated.{rank:02}.pth")
-    assert_ranks_hold(load(folder).ranks, [body | head])
+        torch.save(shard | heads[rank], folder / f"consolidated.{rank:02}.pth")
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_head_repeated_in_every_shard_counts_once(load, folder, ranks):
+    body, head = classifier()
+    loaded = load(write_shards(folder, body, [head, head]), ranks=ranks)
+    assert_ranks_hold(loaded.ranks, [held | head for held in slices(body, MODEL, ranks)])
+
+
+def test_head_sliced_over_the_shards_is_not_taken_for_copies(folder):
+    body, head = classifier()
+    other = {"score.weight": head["score.weight"] + 1}
+    try_load(write_shards(folder, body, [head, other])).failed(1, "score.weight", "a slice")
 
 
 @pytest.mark.parametrize("prefix", ["module.", "model."])
@@ -86,12 +98,13 @@ def test_layout_that_cannot_be_carried_out_is_refused(folder, tmp_path, entry, c
     try_load(folder, "--model", file, "--layout", "mine").failed(2, cause)
 
 
-def test_folder_saved_in_a_users_layout_asks_for_the_file(load, folder, tmp_path):
+def test_folder_saved_in_a_users_layout_keeps_the_file(load, folder, tmp_path):
     file = tmp_path / "mine.json"
     file.write_text(json.dumps({"extends": "llama", "layouts": {"mine": {"n": "model.norm"}}}))
     saved = load(write_hf(folder, MODEL), "--model", file, "--layout", "mine").folder
-    run("inspect", saved).failed(2, "'mine'", "--model")
-    assert facts_of(saved, "--model", file)["layout"] == "mine"
+    file.write_text(json.dumps({"extends": "llama"}))
+    assert facts_of(saved)["layout"] == "mine"
+    run("inspect", saved, "--model", file).failed(2, "'mine'", "--model")
 
 
 def test_endless_chain_of_sizes_is_refused(folder, tmp_path):
