@@ -77,9 +77,11 @@ def test_a_cut_link_ends_every_rank(hosts, folder, tmp_path, launchers_link):
         far.ip("link set data down")
         cut_at = time.monotonic()
         os.kill(RankLog.read(logs[1]).pid, signal.SIGCONT)
+        wait_until_gone([RankLog.read(log) for log in logs])
+        print(f"the ranks ended {time.monotonic() - cut_at - TIMEOUT:.2f} s after the timeout")
+        if launchers_link == "data":
+            far.ip("link set data up")  # mpirun itself waits to hear from its daemon.
         outcome = job.result()
-    wait_until_gone([RankLog.read(log) for log in logs])
-    print(f"ended {time.monotonic() - cut_at - TIMEOUT:.2f} s after the timeout")
 
     # Each side of the cut may tell what it saw.
     errors = [line for line in outcome.stderr.splitlines() if line.startswith(ERROR)]
