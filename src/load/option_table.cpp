@@ -4,12 +4,11 @@
 
 #include "core/byte_size.h"
 #include "core/errors.h"
+#include "core/most_ranks.h"
 #include "plan/request.h"
 
 namespace tpload {
 namespace {
-
-constexpr int kMostRanks = 1 << 20;
 
 int whole_number(const std::string& text) {
   const auto number = parse_integer(text);
