@@ -3,8 +3,10 @@ add_executable(unit_tests
   cast_test.cpp
   host_memory_test.cpp
   job_test.cpp
+  parser_test.cpp
   planner_test.cpp
   text_test.cpp
+  threads_test.cpp
   view_test.cpp
 )
 target_link_libraries(unit_tests PRIVATE tpload_core GTest::gmock GTest::gtest_main)

@@ -3,11 +3,9 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
-#include <deque>
-#include <mutex>
 #include <thread>
 
-#include "core/errors.h"
+#include "thread_ranks.h"
 
 // The protocol between ranks, with threads as ranks: enough of them to need its tree.
 
@@ -18,63 +16,12 @@ using testing::AllOf;
 using testing::Each;
 using testing::HasSubstr;
 
-struct PostOffice {
-  std::mutex mutex;
-  std::vector<std::deque<Letter>> boxes;
-};
-
-class ThreadPeers final : public Peers {
- public:
-  ThreadPeers(PostOffice& office, int rank) : office_(office), rank_(rank) {}
-
-  int rank() const override { return rank_; }
-  int size() const override { return static_cast<int>(office_.boxes.size()); }
-
-  void post(int peer, std::string bytes) override {
-    const std::lock_guard lock(office_.mutex);
-    office_.boxes[peer].push_back({rank_, std::move(bytes)});
-  }
-
-  std::optional<Letter> poll() override {
-    const std::lock_guard lock(office_.mutex);
-    std::deque<Letter>& box = office_.boxes[rank_];
-    if (box.empty()) return std::nullopt;
-    Letter letter = std::move(box.front());
-    box.pop_front();
-    return letter;
-  }
-
-  Transport& transport() override { throw failure("threads move no weights"); }
-  bool close() noexcept override { return true; }
-
- private:
-  PostOffice& office_;
-  int rank_;
-};
-
 class Jobs : public testing::Test {
  protected:
   /// Each rank's error message; empty where it succeeded.
   std::vector<std::string> run(int ranks, double timeout, const std::function<void(Job&)>& work) {
-    PostOffice office{.boxes = std::vector<std::deque<Letter>>(ranks)};
-    std::vector<std::string> errors(ranks);
-    std::vector<std::jthread> threads;
-    threads.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      threads.emplace_back([&, rank] {
-        const auto count_reports = [&](const Error&, bool reporter) {
-          reports += reporter ? 1 : 0;
-        };
-        Job job(std::make_unique<ThreadPeers>(office, rank), timeout, {nullptr, count_reports});
-        try {
-          job.run([&] { work(job); });
-        } catch (const Error& error) {
-          errors[rank] = error.what();
-        }
-      });
-    }
-    threads.clear();
-    return errors;
+    const auto count_reports = [&](const Error&, bool reporter) { reports += reporter ? 1 : 0; };
+    return run_thread_ranks(ranks, timeout, work, {nullptr, count_reports});
   }
 
   void stand_still_until_reported() const {

@@ -1,0 +1,164 @@
+#include <gmock/gmock.h>
+
+#include <atomic>
+
+#include "load/loader.h"
+#include "scratch_folder.h"
+#include "thread_ranks.h"
+
+// Whole loads in one process, for ThreadSanitizer to watch: readers, casts and the exchange,
+// through so little staging that every buffer is refilled many times.
+
+namespace tpload {
+namespace {
+
+using testing::Each;
+using testing::HasSubstr;
+
+struct StoredWeight {
+  std::string name;
+  Dims shape;
+  int split_axis = -1;
+};
+
+std::vector<StoredWeight> llama_weights() {
+  constexpr int64_t kHidden = 256;
+  constexpr int64_t kWide = 1024;
+  std::vector<StoredWeight> weights{{"model.embed_tokens.weight", {kWide, kHidden}, 0},
+                                    {"lm_head.weight", {kWide, kHidden}, 0},
+                                    {"model.norm.weight", {kHidden}}};
+  for (const int layer : {0, 1}) {
+    const auto add = [&](const std::string& module, const Dims& shape, int axis) {
+      weights.push_back({cat("model.layers.", layer, '.', module, ".weight"), shape, axis});
+    };
+    for (const char kind : {'q', 'k', 'v', 'o'}) {
+      add(cat("self_attn.", kind, "_proj"), {kHidden, kHidden}, kind == 'o' ? 1 : 0);
+    }
+    add("mlp.gate_proj", {kWide, kHidden}, 0);
+    add("mlp.up_proj", {kWide, kHidden}, 0);
+    add("mlp.down_proj", {kHidden, kWide}, 1);
+    add("input_layernorm", {kHidden}, -1);
+    add("post_attention_layernorm", {kHidden}, -1);
+  }
+  return weights;
+}
+
+/// A finite bf16 that tells positions apart; most are too large for fp16.
+std::uint16_t bits_at(std::size_t weight, int64_t position) {
+  return static_cast<std::uint16_t>((weight * 1009 + position) % 32003);
+}
+
+class ThreadedLoad : public testing::Test {
+ protected:
+  ThreadedLoad() {
+    std::vector<std::string> entries;
+    entries.reserve(weights.size());
+    std::string data;
+    for (std::size_t weight = 0; weight < weights.size(); ++weight) {
+      std::vector<std::uint16_t> bits(weights[weight].shape.product());
+      std::ranges::generate(bits, [&, at = 0]() mutable { return bits_at(weight, at++); });
+      const std::size_t begin = data.size();
+      data.append(reinterpret_cast<const char*>(bits.data()), 2 * bits.size());
+      entries.push_back(cat('"', weights[weight].name, R"(": {"dtype": "BF16", "shape": )",
+                            weights[weight].shape, R"(, "data_offsets": [)", begin, ", ",
+                            data.size(), "]}"));
+    }
+    file = folder.write("model.safetensors", safetensors_of(cat('{', join(entries), '}'), data));
+    folder.write("config.json", R"({"model_type": "llama", "hidden_size": 256, "vocab_size": 1024,
+        "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 2})");
+    options.device = DeviceKind::cpu;
+    options.staging = kMiB;
+    options.threads = 3;
+    options.exchange = Exchange::always;
+  }
+
+  /// Widening a bf16 to fp32 only appends zeros to its bits.
+  void expect_slice(const std::string& name, const HeldTensor& held, int tp, int tp_index) const {
+    const auto stored = std::ranges::find(weights, name, &StoredWeight::name);
+    const int axis = stored->split_axis;
+    Box part = Box::whole(stored->shape);
+    if (axis >= 0) part = part.with(axis, dealt(stored->shape[axis], tp, tp_index));
+    ASSERT_EQ(held.type.shape, part.shape) << name;
+    const bool wide = held.type.dtype == DType::float32;
+    const auto* halves = reinterpret_cast<const std::uint16_t*>(held.allocation.data);
+    const int last = part.ndim() - 1;
+    const int64_t columns = part.shape[last];
+    const auto weight = static_cast<std::size_t>(stored - weights.begin());
+    int64_t wrong = 0;
+    for (int64_t row = 0; row < part.elements() / columns; ++row) {
+      const int64_t first = (part.origin[0] + row) * stored->shape[last] + part.origin[last];
+      for (int64_t column = 0; column < columns; ++column) {
+        if (wide) wrong += *halves++ != 0 ? 1 : 0;
+        wrong += *halves++ != bits_at(weight, first + column) ? 1 : 0;
+      }
+    }
+    EXPECT_EQ(wrong, 0) << name;
+  }
+
+  /// Returns the bytes that the ranks sent each other.
+  int64_t expect_exact_load(int ranks) {
+    std::atomic<int64_t> sent = 0;
+    std::atomic<std::size_t> checked = 0;
+    const auto errors = run_thread_ranks(ranks, 300, [&](Job& job) {
+      Loader loader(job, folder.path(), options);
+      loader.load();
+      sent += loader.report().ranks[job.rank()].bytes_sent;
+      for (const HeldTensor& held : loader.held()) {
+        EXPECT_EQ(held.type.dtype, dtype_from_name(options.dtype));
+        expect_slice(loader.checkpoint().tensors[held.index].name, held, *options.tp,
+                     job.rank() % *options.tp);
+      }
+      checked += loader.held().size();
+    });
+    EXPECT_THAT(errors, Each(""));
+    EXPECT_EQ(checked, weights.size() * ranks / options.pp.value_or(1));
+    return sent;
+  }
+
+  const std::vector<StoredWeight> weights = llama_weights();
+  ScratchFolder folder;
+  std::string file;
+  Options options;
+};
+
+TEST_F(ThreadedLoad, RanksCastAndExchangeColumns) {
+  options.tp = 4;
+  options.dtype = "fp32";
+  EXPECT_GT(expect_exact_load(4), 0);
+}
+
+TEST_F(ThreadedLoad, ReplicasShareDirectReads) {
+  options.tp = 2;
+  options.dp = 2;
+  options.dtype = "bf16";
+  options.io = Io::direct;
+  EXPECT_GT(expect_exact_load(4), 0);
+}
+
+TEST_F(ThreadedLoad, StagesReadTheirOwnParts) {
+  options.tp = 2;
+  options.pp = 2;
+  options.dtype = "fp32";
+  options.exchange = Exchange::never;
+  options.io = Io::buffered;
+  EXPECT_EQ(expect_exact_load(4), 0);
+}
+
+TEST_F(ThreadedLoad, ACastThatOverflowsEndsEveryRank) {
+  options.dtype = "fp16";
+  const auto load = [&](Job& job) { Loader(job, folder.path(), options).load(); };
+  EXPECT_THAT(run_thread_ranks(4, 300, load), Each(HasSubstr("float16")));
+}
+
+TEST_F(ThreadedLoad, AFileCutShortEndsEveryRank) {
+  const auto errors = run_thread_ranks(2, 300, [&](Job& job) {
+    Loader loader(job, folder.path(), options);
+    if (job.rank() == 0) std::filesystem::resize_file(file, 2 * kMiB);
+    job.barrier();
+    loader.load();
+  });
+  EXPECT_THAT(errors, Each(HasSubstr("model.safetensors")));
+}
+
+}  // namespace
+}  // namespace tpload
