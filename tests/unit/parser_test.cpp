@@ -7,7 +7,7 @@
 #include "formats/weight_index.h"
 #include "scratch_folder.h"
 
-// Files that no real writer makes. tests/e2e/test_limits.py has those that are too large.
+// Files that no real writer makes. tests/e2e/test_file_limits.py has those that are too large.
 
 namespace tpload {
 namespace {

@@ -1,0 +1,7 @@
+add_part_of_core(parsers core/ io/ formats/ model/ placement/device_map)
+
+foreach(name safetensors pickle torch_save json)
+  add_executable(fuzz_${name} ${name}_fuzzer.cpp)
+  target_link_libraries(fuzz_${name} PRIVATE parsers)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+endforeach()

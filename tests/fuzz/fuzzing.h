@@ -1,0 +1,55 @@
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "formats/file_contents.h"
+#include "io/file.h"
+
+namespace tpload {
+
+/// Each fuzzer defines this. It may throw an Error; any other exception is a finding.
+void fuzz(std::string_view input);
+
+inline void require(bool holds, std::string_view rule) {
+  if (holds) return;
+  std::cerr << "broken rule: " << rule << '\n';
+  std::abort();
+}
+
+template <class Work>
+void allow_refusal(const Work& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    require(printable(error.what()) == error.what(), "an error is safe on a terminal");
+  }
+}
+
+/// A file in memory, which holds `bytes` until the next call.
+inline File file_of(std::string_view bytes) {
+  static const Descriptor memory(memfd_create("fuzzed", 0));
+  require(pwrite(memory.get(), bytes.data(), bytes.size(), 0) == std::ssize(bytes) &&
+              ftruncate(memory.get(), std::ssize(bytes)) == 0,
+          "the input is written");
+  static const std::string path = cat("/proc/self/fd/", memory.get());
+  return File(path);
+}
+
+inline void require_inside(const FileContents& contents, Range bytes) {
+  for (const auto& [name, view] : contents.tensors) {
+    require(checked_bytes(view.box.shape, view.dtype) == view.bytes(), "no size overflows");
+    require(view.offset >= bytes.begin && view.byte_range().end <= bytes.end,
+            "a tensor lies inside its data");
+  }
+}
+
+}  // namespace tpload
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  tpload::allow_refusal([&] { tpload::fuzz({data, size}); });
+  return 0;
+}
