@@ -11,7 +11,7 @@ namespace {
 
 /// A value takes up to 150 bytes in a tree, so a short text must not hold many.
 int64_t most_values_in(std::string_view text) {
-  return std::clamp<int64_t>(std::ssize(text) / 16, 1'000'000, kMostJsonValues);
+  return std::clamp<int64_t>(std::ssize(text) / 8, 1'000'000, kMostJsonValues);
 }
 
 Error syntax_error(const nlohmann::json::exception& error) {

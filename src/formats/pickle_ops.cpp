@@ -8,6 +8,9 @@ namespace {
 /// Real pickles take about 3.
 constexpr int64_t kStepsPerValue = 4;
 
+/// The longest .metadata takes about 100 million.
+constexpr int64_t kMostSteps = 120'000'000;
+
 struct OpForm {
   enum class Argument : std::uint8_t { unknown, fixed, counted, two_lines };
 
@@ -72,15 +75,16 @@ PickleStep next_pickle_step(ByteCursor& cursor) {
 }
 
 void check_pickle_limits(ByteCursor cursor, int64_t most_values) {
+  const int64_t most_steps = std::min(kStepsPerValue * most_values, kMostSteps);
   int64_t values = 0;
-  for (int64_t steps = 0; steps < kStepsPerValue * most_values; ++steps) {
+  for (int64_t steps = 0; steps < most_steps; ++steps) {
     const PickleOp op = next_pickle_step(cursor).op;
     if (op == PickleOp::stop) return;
     if (form_of(op).makes_value && ++values > most_values) {
       throw oversized_pickle(most_values, "values");
     }
   }
-  throw oversized_pickle(kStepsPerValue * most_values, "steps");
+  throw oversized_pickle(most_steps, "steps");
 }
 
 }  // namespace tpload

@@ -108,8 +108,8 @@ CASES = [
     case("a.pt", lambda: saved(torch.ones([1] * 9)), "8 axes"),
     case(".metadata", lambda: b"]" * 193 * MIB, "192 MiB", LONG),
     case(".metadata", lambda: b"]" * 8 * MIB, "2097152 values"),
-    case(".metadata", lambda: b"]" * 192 * MIB, "values", LONG),
-    case(".metadata", lambda: b"(" * 192 * MIB, "steps", LONG),
+    case(".metadata", lambda: b"]" * 192 * MIB, "50331648 values", LONG),
+    case(".metadata", lambda: b"(" * 192 * MIB, "120000000 steps", LONG),
 ]
 
 
