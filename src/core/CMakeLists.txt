@@ -6,6 +6,7 @@ add_sources(tpload_core
   json.cpp
   json_text.cpp
   row_shuffle.cpp
+  simple_json.cpp
   text.cpp
   view.cpp
   wire.cpp

@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "core/json_events.h"
 #include "core/json_text.h"
+#include "core/simple_json.h"
 
 namespace tpload {
 namespace {
@@ -89,7 +90,9 @@ bool JsonEvents::parse_error(std::size_t /*position*/, const std::string& /*toke
   throw syntax_error(error);
 }
 
-void read_json(std::string_view text, JsonEvents& events) { send_events(text, true, events); }
+void read_json(std::string_view text, JsonEvents& events) {
+  if (!read_simple_json(text, events)) send_events(text, true, events);
+}
 
 SortedJson parse_json(std::string_view text) {
   try {

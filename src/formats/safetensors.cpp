@@ -6,8 +6,8 @@
 
 #include "core/byte_size.h"
 #include "core/errors.h"
-#include "core/json_events.h"
 #include "core/json_text.h"
+#include "core/simple_json.h"
 
 namespace tpload {
 namespace {
@@ -194,9 +194,11 @@ FileContents read_safetensors(const File& file) {
   const int64_t data_start = kLengthBytes + static_cast<int64_t>(length);
   FileContents contents{"safetensors"};
   const std::string header = file.read({kLengthBytes, data_start});
-  check_json_limits(header, kMostJsonValues);
   HeaderReader reader(contents, data_start);
-  SortedJson::sax_parse(std::string_view(header), &reader);
+  if (!read_simple_json(header, reader)) {
+    check_json_limits(header, kMostJsonValues);
+    SortedJson::sax_parse(std::string_view(header), &reader);
+  }
   check_data_layout(contents.tensors, data_start, file.size());
   return contents;
 }

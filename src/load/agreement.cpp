@@ -1,6 +1,7 @@
 #include "load/agreement.h"
 
 #include <unordered_set>
+#include <utility>
 
 #include "core/errors.h"
 #include "core/wire.h"
@@ -55,6 +56,8 @@ void require_same_inputs(Job& job, const Checkpoint& checkpoint, const Placement
     const PlacedTensor& placed = placement.tensors[i];
     inputs(checkpoint.tensors[i].name, checkpoint.tensors[i].pieces, placed.dtype, placed.stages);
     for (const Home& home : placed.homes) inputs(home.tier, home.stage);
+    // Hashed as it grows, so that it stays in the cache.
+    if (i % 256 == 255) inputs(hash_bytes(std::exchange(inputs, {}).take()));
     if (!written.insert(placed.slicing.get()).second) continue;
     for (const Share& share : placed.slicing->shares) {
       inputs(share.box);

@@ -43,7 +43,12 @@ class ReaderChoice {
   }
 
   int choose(const Chunk& chunk) {
-    if (!continues_turn(chunk)) turn_ = {next_reader(chunk), chunk.file, chunk.view.offset};
+    if (!continues_turn(chunk)) {
+      // A rank that had to read its own part has no claim on what follows.
+      const bool had_rivals =
+          chunk.regions.size() > 1 || chunk.regions[0].share->holders.size() > 1;
+      turn_ = {next_reader(chunk), had_rivals ? chunk.file : -1, chunk.view.offset};
+    }
     seat_load_[mesh_.seat_of(turn_.reader)] += chunk.view.bytes();
     return turn_.reader;
   }

@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "../unit/json_recorder.h"
 #include "core/byte_size.h"
 #include "formats/manifest.h"
 #include "formats/weight_index.h"
@@ -58,6 +59,7 @@ void read_as_device_map(const std::string& text) {
 void fuzz(std::string_view input) {
   if (input.empty()) return;
   const std::string text(input.substr(1));
+  require(simple_json_is_faithful(text), "the short cut reads as the general parser does");
   if (input[0] == 'i') read_as_index(text);
   if (input[0] == 'm') format_manifest(parse_manifest(text));
   if (input[0] == 'c') read_as_config(text);

@@ -5,6 +5,7 @@ add_executable(unit_tests
   job_test.cpp
   parser_test.cpp
   planner_test.cpp
+  simple_json_test.cpp
   text_test.cpp
   threads_test.cpp
   view_test.cpp

@@ -330,6 +330,26 @@ TEST(Planner, SmallTensorsAreReadInLongRunsAndSentInFewMessages) {
   }
 }
 
+TEST(Planner, RanksShareTheBandsThatLieBetweenTheirOwnParts) {
+  constexpr int kTensors = 1024;
+  constexpr int kStage = 0;
+  const Dims shape{256, 256};
+  const Split rows{"", Split::Kind::rows, 256, 1, 256};
+  const SplitRule by_rows{0, {rows}};
+  const SplitRule by_columns{1, {rows}};
+  const std::array slicings{slice_tensor(shape, &by_rows, 2), slice_tensor(shape, &by_columns, 2)};
+  std::vector<Piece> pieces(kTensors);
+  PlanRequest request{
+      .mesh = {2}, .files = {{}}, .budget = StagingBudget::divide(256 * kMiB, 1, true)};
+  request.files[0].assume_cached();
+  request.demands.reserve(kTensors);
+  for (int i = 0; i < kTensors; ++i) {
+    pieces[i].view = View::dense(Box::whole(shape), DType::uint8, i * shape.product());
+    request.demands.push_back({{&pieces[i], 1}, &slicings[i % 2], {&kStage, 1}});
+  }
+  EXPECT_EQ(make_plan(request, 0).bytes_read, make_plan(request, 1).bytes_read);
+}
+
 TEST(Planner, TheLeastStagingHoldsAllItsBuffers) {
   for (const int64_t staging : {StagingBudget::kLeast, 100 * kMiB + 1, 64 * kGiB}) {
     const auto [chunk, box, bounce, packed] = StagingBudget::divide(staging, 1024, false);
