@@ -45,9 +45,8 @@ Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files
         {storage.locate(paths[file]), chosen_access(options, probed[file].access, job.size())});
     all_cached &= sources.back().access == Access::cached;
     traits_.push_back({.readers = sources.back().location.readers});
-    if (probed[file].cached_everywhere && options.exchange == Exchange::automatic) {
-      traits_.back().assume_cached();
-    }
+    traits_.back().cached =
+        probed[file].cached_everywhere && options.exchange == Exchange::automatic;
   }
   files_ = std::make_unique<SourceFiles>(std::move(sources));
   start_readers(all_cached);

@@ -133,8 +133,7 @@ class Dealer {
     find_regions(*request_.demands[slot].slicing, piece.view.box, cells_);
     const FileTraits& file = request_.files[piece.file];
     const auto worth_reading_alone = [&](const Region& cell) {
-      const View view = piece.view.narrowed(cell.box);
-      return view.run() >= file.shortest_run || (file.cheap_requests && view.run() == view.bytes());
+      return file.is_worth_reading_alone(piece.view.narrowed(cell.box));
     };
     if (!std::ranges::all_of(cells_, worth_reading_alone)) {
       return cut(slot, piece, piece.view, request_.budget.chunk);

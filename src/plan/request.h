@@ -34,21 +34,17 @@ struct Demand {
 };
 
 struct FileTraits {
-  /// A rank reads its own part where that lies in runs of at least this many bytes. Otherwise one
-  /// rank reads a band of whole rows, and sends the others their parts.
+  /// From a disk, a rank reads its own part where that lies in runs of at least this many bytes.
+  /// Otherwise one rank reads a band of whole rows, and sends the others their parts.
   int64_t shortest_run = kMiB;
 
   /// The ranks that can see the file, in order; empty if all can.
   std::vector<int> readers;
 
-  /// Whether a rank also reads a shorter part of its own, if that is in one run.
-  bool cheap_requests = false;
+  /// Whether every rank has it in its page cache, where a request costs only a system call.
+  bool cached = false;
 
-  /// Every rank has the file in its page cache, where a request costs one system call.
-  void assume_cached() {
-    shortest_run = 64 * kKiB;
-    cheap_requests = true;
-  }
+  bool is_worth_reading_alone(const View& part) const;
 };
 
 /// How one rank's staging is spent.

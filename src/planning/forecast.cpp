@@ -51,8 +51,9 @@ void require_readable(const Traffic& traffic, std::size_t readers) {
 std::vector<Traffic> follow_passes(const Forecast& forecast, const Options& options,
                                    const Nodes& nodes) {
   const Mesh& mesh = forecast.placement.mesh;
-  FileTraits traits{.readers = ranks_with_files(nodes, mesh)};
-  if (options.io == Io::cached && options.exchange == Exchange::automatic) traits.assume_cached();
+  const FileTraits traits{
+      .readers = ranks_with_files(nodes, mesh),
+      .cached = options.io == Io::cached && options.exchange == Exchange::automatic};
   std::vector<Traffic> passes;
   for (const Pass& pass : passes_of(forecast.placement)) {
     const PlanRequest request{

@@ -49,7 +49,7 @@ class RandomJob {
                .stage_everything = between(0, 1) == 1};
     for (int file = 0; file < kFiles; ++file) {
       request.files.push_back({int64_t{1} << between(0, 10)});
-      request.files.back().cheap_requests = between(0, 1) == 1;
+      request.files.back().cached = between(0, 2) == 0;
       const int readers = request.exchange && between(0, 3) == 0 ? between(1, mesh.size()) : 0;
       for (int rank = mesh.size() - readers; rank < mesh.size(); ++rank)
         request.files.back().readers.push_back(rank);
@@ -333,15 +333,15 @@ TEST(Planner, SmallTensorsAreReadInLongRunsAndSentInFewMessages) {
 TEST(Planner, RanksShareTheBandsThatLieBetweenTheirOwnParts) {
   constexpr int kTensors = 1024;
   constexpr int kStage = 0;
-  const Dims shape{256, 256};
-  const Split rows{"", Split::Kind::rows, 256, 1, 256};
+  const Dims shape{16, 4096};
+  const Split rows{"", Split::Kind::rows, 16, 1, 16};
   const SplitRule by_rows{0, {rows}};
-  const SplitRule by_columns{1, {rows}};
+  const SplitRule by_columns{1, {Split{"", Split::Kind::rows, 4096, 1, 4096}}};
   const std::array slicings{slice_tensor(shape, &by_rows, 2), slice_tensor(shape, &by_columns, 2)};
   std::vector<Piece> pieces(kTensors);
   PlanRequest request{
       .mesh = {2}, .files = {{}}, .budget = StagingBudget::divide(256 * kMiB, 1, true)};
-  request.files[0].assume_cached();
+  request.files[0].cached = true;
   request.demands.reserve(kTensors);
   for (int i = 0; i < kTensors; ++i) {
     pieces[i].view = View::dense(Box::whole(shape), DType::uint8, i * shape.product());
