@@ -29,7 +29,11 @@ constexpr std::array<std::pair<std::string_view, std::size_t>, 10> kFunctions{{{
 
 double as_number(const Value& value) {
   if (value.is_boolean()) return value.get<bool>() ? 1 : 0;
-  if (!value.is_number()) throw failure("expected a number, found ", in_quotes(value.dump()));
+  if (!value.is_number()) {
+    // A quoted text in an expression need not be UTF-8.
+    const std::string shown = value.dump(-1, ' ', false, Value::error_handler_t::replace);
+    throw failure("expected a number, found ", in_quotes(shown));
+  }
   return value.get<double>();
 }
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: tests/sanitizers/run.sh [address|thread]...
-# Runs the parsers, the planner and whole loads under AddressSanitizer and UBSan, and the loads
-# under ThreadSanitizer too. Needs the .venv of tests/run.sh, whose torch writes the test files.
+# Runs the parsers and the planner under AddressSanitizer and UBSan, and whole loads under
+# ThreadSanitizer. Needs the .venv of tests/run.sh, whose torch writes the test files.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 (($# > 0)) || set -- address thread

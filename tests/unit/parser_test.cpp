@@ -5,6 +5,7 @@
 #include "formats/open_catalog.h"
 #include "formats/pickle.h"
 #include "formats/weight_index.h"
+#include "model/expression.h"
 #include "scratch_folder.h"
 
 // Files that no real writer makes. tests/e2e/test_file_limits.py has those that are too large.
@@ -109,6 +110,10 @@ TEST(Json, OutputCannotDriveATerminal) {
   const Json name = "é\x1b\x7f\xc2\x9b\xe2\x80\xa8";
   EXPECT_EQ(dump_json(name), R"("é\u001b\u007f\u009b\u2028")");
   EXPECT_EQ(parse_ordered_json(dump_json(name)), name);
+}
+
+TEST(Expressions, BytesThatAreNoTextGetAnError) {
+  EXPECT_THAT(error_of([] { evaluate("1 + '\xe6l'", {}); }), HasSubstr("expected a number"));
 }
 
 TEST(Index, GivesEachFileOneSpelling) {
