@@ -29,4 +29,7 @@ say "running the tests labelled gpu"
 say "running loads under compute-sanitizer"
 .venv/bin/python -m pytest -m gpu -k compute_sanitizer
 say "running the benchmark"
+for package in fastsafetensors runai-model-streamer instanttensor; do
+  .venv/bin/python -m pip install --quiet "$package" || say "going on without $package"
+done
 .venv/bin/python bench/run.py --device cuda "$@"
