@@ -1,5 +1,6 @@
 """The benchmark still runs, and its check of the bits can fail. Nothing here looks at a time."""
 
+import os
 import sys
 
 import pytest
@@ -24,6 +25,6 @@ def test_a_loader_with_wrong_bits_is_caught(tmp_path):
     wrong.write_text(f'#!/bin/sh\nexec "{BUILD}/tpload" "$@" --keep-fp32 lm_head\n')
     wrong.chmod(0o755)
     options = ["--scratch", tmp_path, "--workloads", "exchange", "--tpload", wrong]
-    outcome = execute([*BENCHMARK, *options], None, 900)
+    outcome = execute([*BENCHMARK, *options], os.environ, 900)
     assert outcome.status == 1
     assert "tpload: lm_head.weight is wrong or missing on rank 0" in outcome.stderr
