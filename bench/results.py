@@ -37,7 +37,7 @@ def verdict(met: bool) -> str:
 
 def spread(seconds: list[float]) -> str:
     if len(seconds) == 1:
-        return f"{seconds[0]:.3g} (one run)"
+        return f"{seconds[0]:.2f}"
     digits = 2 if min(seconds) >= 0.2 else 3
     median, least, most = (f"{pick(seconds):.{digits}f}" for pick in (statistics.median, min, max))
     return f"{median} ({least} to {most})"
@@ -45,11 +45,12 @@ def spread(seconds: list[float]) -> str:
 
 def print_result(result: Result) -> None:
     print(f"\n{result.title}: {result.tensor_bytes / 1e9:.2f} GB")
-    print(f"  {'':18}{'median s (range)':26}{'GB/s':>6}{'/ tpload':>10}")
+    print(f"  {'':18}{'median s (range)':26}{'runs':>5}{'GB/s':>6}{'/ tpload':>10}")
     for name in sorted(result.seconds, key=result.median):
         median = result.median(name)
         rate, ratio = result.tensor_bytes / median / 1e9, median / result.median()
-        print(f"  {name:18}{spread(result.seconds[name]):26}{rate:6.2f}{ratio:10.2f}")
+        seconds = result.seconds[name]
+        print(f"  {name:18}{spread(seconds):26}{len(seconds):5}{rate:6.2f}{ratio:10.2f}")
     for name, reason in result.not_run.items():
         print(f"  {name:18}not run: {reason}")
     print(

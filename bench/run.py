@@ -20,8 +20,8 @@ from startup import time_startup
 from targets import gpu_targets, host_targets, startup_targets
 from workloads import WORKLOADS, Job, Workload
 
-SLOW_SECONDS = 15
-"""A peer that takes longer is timed only once."""
+PEER_SECONDS = 12
+"""A peer's runs on one workload end once they have taken this long together."""
 
 
 def record(result: Result, name: str, run: Run, job: Job) -> None:
@@ -53,7 +53,7 @@ def measure(job: Job, arguments: argparse.Namespace) -> Result:
                     require_equal(contender.name, run.held, expected)
                 record(result, contender.name, run, job)
             contenders[2:] = [
-                peer for peer in contenders[2:] if result.median(peer.name) < SLOW_SECONDS
+                peer for peer in contenders[2:] if sum(result.seconds[peer.name]) < PEER_SECONDS
             ]
     return result
 

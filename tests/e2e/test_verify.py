@@ -145,7 +145,8 @@ def test_verified_load_of_a_whole_checkpoint_passes(folder, tmp_path, device, op
 
 @pytest.mark.parametrize("dtype", ["auto", "fp32"])
 def test_load_catches_a_bit_flipped_in_the_exchange(folder, dtype):
-    model, name = Llama(layers=1), "model.layers.0.mlp.down_proj.weight"
+    # So wide that half of it is a message of its own, and no other has that size.
+    model, name = Llama(layers=1, ffn_multiple=12288), "model.layers.0.mlp.down_proj.weight"
     network = faulty("network", message_bytes=model.hf_tensors()[name].nbytes // 2)
     load = ("load", write_hf(folder, model), "--device", "cpu", "--exchange", "always")
     outcome = run(*load, "--dtype", dtype, "--verify", ranks=2, rank_environment=network)

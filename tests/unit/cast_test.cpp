@@ -19,14 +19,26 @@ TEST(Cast, PortableCodeGivesTheSameBitsAsVectorCode) {
       if (from == to) continue;
       std::vector<std::byte> fast(kCount * width(to));
       std::vector<std::byte> portable(fast.size());
-      for (int64_t i = 0; i < kCount; i += 8) {
+      for (int64_t i = 0; i < kCount; i += 16) {
         ASSERT_EQ(
-            cast_run(from, source + i * width(from), to, &fast[i * width(to)], 8),
-            cast_run_portably(from, source + i * width(from), to, &portable[i * width(to)], 8))
+            cast_run(from, source + i * width(from), to, &fast[i * width(to)], 16),
+            cast_run_portably(from, source + i * width(from), to, &portable[i * width(to)], 16))
             << from << " to " << to << " at " << i;
       }
       EXPECT_TRUE(fast == portable) << from << " to " << to;
     }
+  }
+}
+
+TEST(Cast, EachBfloat16OverflowsHalfAsInThePortableCode) {
+  std::vector<std::byte> result(32);
+  for (int bits = 0; bits < 65536; ++bits) {
+    std::vector<std::uint16_t> values(16, bits % 3 == 0 ? 0x7fc0 : 0);
+    values[bits % 16] = static_cast<std::uint16_t>(bits);
+    const auto* source = reinterpret_cast<const std::byte*>(values.data());
+    ASSERT_EQ(cast_run(DType::bfloat16, source, DType::float16, result.data(), 16),
+              cast_run_portably(DType::bfloat16, source, DType::float16, result.data(), 16))
+        << bits;
   }
 }
 
