@@ -77,12 +77,24 @@ PickleStep next_pickle_step(ByteCursor& cursor) {
 void check_pickle_limits(ByteCursor cursor, int64_t most_values) {
   const int64_t most_steps = std::min(kStepsPerValue * most_values, kMostSteps);
   int64_t values = 0;
+  const std::string_view bytes = cursor.rest();
+  std::size_t at = 0;
   for (int64_t steps = 0; steps < most_steps; ++steps) {
-    const PickleOp op = next_pickle_step(cursor).op;
-    if (op == PickleOp::stop) return;
-    if (form_of(op).makes_value && ++values > most_values) {
-      throw oversized_pickle(most_values, "values");
+    const auto op = at < bytes.size() ? static_cast<PickleOp>(bytes[at]) : PickleOp{};
+    const OpForm form = form_of(op);
+    // Most steps have a fixed length, and need no more than a skip.
+    if (form.argument == OpForm::Argument::fixed && form.bytes == 0) {
+      ++at;
+    } else if (form.argument == OpForm::Argument::fixed && form.bytes < bytes.size() - at) {
+      at += 1 + form.bytes;
+    } else {
+      ByteCursor rest = cursor;
+      rest.take(at);
+      next_pickle_step(rest);
+      at = bytes.size() - rest.rest().size();
     }
+    if (op == PickleOp::stop) return;
+    if (form.makes_value && ++values > most_values) throw oversized_pickle(most_values, "values");
   }
   throw oversized_pickle(most_steps, "steps");
 }
