@@ -64,8 +64,8 @@ struct Plan {
   bool job_exchanges = false;
 };
 
-/// No I/O and no communication. Its cost grows with the model and with tp, but not with the
-/// number of replicas.
+/// No I/O and no communication. Its cost grows with the model, and at most in proportion to the
+/// number of ranks.
 Plan make_plan(const PlanRequest& request, int rank);
 
 /// What all ranks read together.
