@@ -62,9 +62,9 @@ def host_targets(results: dict[str, Result]) -> Iterator[Target]:
 
 
 def gpu_targets(results: dict[str, Result]) -> Iterator[Target]:
-    for result in filter(None, map(results.get, ["warm", "warm-8b"])):
-        yield _speedup(result, Limit.name, 0.85)
-        yield from (_speedup(result, best, 1.2) for best in result.peers()[:1])
+    for warm in filter(None, map(results.get, ["warm", "warm-8b"])):
+        yield _speedup(warm, Limit.name, 0.85)
+        yield from (_speedup(warm, best, 1.2) for best in warm.peers()[:1])
     if result := results.get("cold"):
         yield _speedup(result, Limit.name, 0.9)
 
