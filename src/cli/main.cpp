@@ -23,7 +23,7 @@ Job::Hooks command_hooks(const Command& command, const Peers* peers, Watchdog& w
   return {.on_progress = draws ? draw_progress : nullptr,
           .on_failure =
               [&watchdog](const Error& error, bool reporter) {
-                watchdog.end_soon(exit_status(error));
+                watchdog.end_soon(exit_status(error), reporter);
                 if (reporter) print_error(error.what());
               },
           .on_step =

@@ -19,9 +19,6 @@ namespace {
 
 constexpr timespec kTick{0, 50'000'000};
 
-/// After a longer tick the process was itself stopped, and that is no time spent waiting.
-constexpr double kLongestTick = 0.25;
-
 // Seconds past the timeout. The job's own account comes first, and whoever speaks ends the job
 // before it is the next one's turn.
 constexpr double kFirstSpeakersTurn = 0.3;
@@ -30,6 +27,9 @@ constexpr double kSilentEnd = 3;
 
 /// Cleaning up after a failure may wait on a hung read or a lost peer, but not for longer.
 constexpr double kCleanUpSeconds = 1;
+
+/// The launcher kills all ranks once one has ended, so the others outwait the one that reports.
+constexpr double kBystandersCleanUpSeconds = 2.5;
 
 /// The drafts may lie on a hung mount.
 constexpr std::chrono::seconds kRemovalLimit(2);
@@ -89,26 +89,28 @@ void Watchdog::await_ranks(const std::string& phase, const std::string& call) {
   watching_ = true;
 }
 
-void Watchdog::end_soon(int exit_status) {
+void Watchdog::end_soon(int exit_status, bool reporter) {
   const std::lock_guard lock(mutex_);
+  clean_up_seconds_ = reporter ? kCleanUpSeconds : kBystandersCleanUpSeconds;
   exit_status_ = exit_status;
 }
 
 void Watchdog::watch() {
-  double stood_still = 0;
-  double cleaned_up = 0;
+  WaitClock clock(kCleanUpSeconds);
+  double last_heard = 0;
+  double last_well = 0;
   for (;;) {
-    const double began_at = now();
     if (const int number = sigtimedwait(&signals_, nullptr, &kTick); number > 0) {
       mutex_.lock();
       remove_drafts_in_time();
       die_of(number);
     }
-    const double tick = std::min(now() - began_at, kLongestTick);
-    stood_still = heard_.exchange(false) || !watching_ ? 0 : stood_still + tick;
+    const double time = clock.look();
+    if (heard_.exchange(false) || !watching_) last_heard = time;
     if (exit_status_ == 0) {
-      judge_standstill(stood_still);
-    } else if ((cleaned_up += tick) > kCleanUpSeconds) {
+      judge_standstill(time - last_heard);
+      last_well = time;
+    } else if (time - last_well > clean_up_seconds_) {
       remove_drafts_in_time();
       _exit(exit_status_);
     }

@@ -26,7 +26,7 @@ class Watchdog {
 
   /// The job has failed, and has only a moment left to clean up. If the process is already being
   /// ended, this never returns, so that no echo of that is reported.
-  void end_soon(int exit_status);
+  void end_soon(int exit_status, bool reporter);
 
  private:
   explicit Watchdog(double timeout_seconds);
@@ -40,6 +40,7 @@ class Watchdog {
   std::atomic<bool> watching_ = false;
   std::atomic<bool> heard_ = false;
   std::atomic<int> exit_status_ = 0;
+  std::atomic<double> clean_up_seconds_ = 0;
 
   /// Guards the two below, which only the main thread writes. It is kept while the process ends.
   std::mutex mutex_;

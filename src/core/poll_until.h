@@ -16,10 +16,9 @@ template <class Condition>
 bool poll_until(double seconds, const Condition& is_ready) {
   constexpr double kSpinSeconds = 1e-3;
   const double start = now();
-  while (!is_ready()) {
-    const double waited = now() - start;
-    if (waited > seconds) return false;
-    if (waited < kSpinSeconds) {
+  for (Deadline deadline(seconds); !is_ready();) {
+    if (deadline.has_passed()) return false;
+    if (now() - start < kSpinSeconds) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(50));

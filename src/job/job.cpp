@@ -54,7 +54,7 @@ Job::Job(std::unique_ptr<Peers> peers, double timeout_seconds, Hooks hooks)
       beat_seconds_(std::min(size_ > 64 ? 0.5 : 0.1, timeout_ / 8)),
       hooks_(std::move(hooks)),
       hosts_(size_),
-      watch_(rank_ == 0 ? size_ : 0) {
+      watch_(rank_ == 0 ? size_ : 0, timeout_) {
   hosts_[rank_] = host_name();
 }
 
@@ -135,7 +135,7 @@ double Job::clock_offset() {
   double offset = 0;
   for (int sample = 0; rank_ != 0 && sample < kSamples; ++sample) {
     next_beat_ = 0;
-    wait_until([&] { return !unanswered_since_; }, &Job::step);
+    wait_until([&] { return !unanswered_; }, &Job::step);
     if (round_trip_ >= quickest) continue;
     quickest = round_trip_;
     offset = clock_offset_;
@@ -202,7 +202,7 @@ void Job::handle(int from, Kind kind, std::string bytes) {
 void Job::hear_answer(std::string_view bytes) {
   double answered_at = 0;
   WireReader{bytes}(progress_.bytes_done, answered_at);
-  const double asked_at = std::exchange(unanswered_since_, std::nullopt).value();
+  const double asked_at = std::exchange(unanswered_, std::nullopt).value().sent_at;
   round_trip_ = now() - asked_at;
   clock_offset_ = answered_at - (asked_at + round_trip_ / 2);
 }
@@ -210,14 +210,15 @@ void Job::hear_answer(std::string_view bytes) {
 void Job::keep_in_touch() {
   if (hooks_.on_step) hooks_.on_step(own_.phase);
   read_letters();
-  if (takeover_ && now() >= takeover_->due) conclude(takeover_->verdict, takeover_->rank == rank_);
+  if (takeover_ && takeover_->due.has_passed())
+    conclude(takeover_->verdict, takeover_->rank == rank_);
   if (rank_ == 0 || verdict_) return;
-  if (unanswered_since_) {
-    if (now() - *unanswered_since_ > timeout_ + kCoordinatorsLead)
+  if (unanswered_) {
+    if (unanswered_->due.has_passed())
       take_over(failure(no_progress_text(timeout_, own_.phase), silent_ranks_text({0}, hosts_)));
   } else if (now() >= next_beat_) {
     post(0, Kind::beat, to_wire(own_));
-    unanswered_since_ = now();
+    unanswered_ = {now(), Deadline(timeout_ + kCoordinatorsLead)};
     next_beat_ = now() + beat_seconds_;
   }
 }
@@ -229,8 +230,7 @@ void Job::step() {
     watch_.hear(0, own_);
     if (!failures_.empty()) settle_failures();
     const auto has_arrived = [&](int rank) { return arrivals_.contains(rank); };
-    if (const auto stall = watch_.find_stall(timeout_, hosts_, has_arrived))
-      conclude(failure(*stall), true);
+    if (const auto stall = watch_.find_stall(hosts_, has_arrived)) conclude(failure(*stall), true);
   }
   if (verdict_) throw Error(*verdict_);
   if (hooks_.on_progress && now() >= next_progress_) {
@@ -254,8 +254,8 @@ Error Job::fail(const Error& error) {
   try {
     if (!verdict_ && rank_ != 0) {
       post(0, Kind::failed, error_to_wire(error));
-      const double deadline = now() + kVerdictPatience + kTakeoverSpread * rank_ / size_;
-      wait_until([&] { return verdict_ || (hooks_.on_failure && now() > deadline); },
+      Deadline deadline(kVerdictPatience + kTakeoverSpread * rank_ / size_);
+      wait_until([&] { return verdict_ || (hooks_.on_failure && deadline.has_passed()); },
                  &Job::keep_in_touch);
       take_over(own_failure(error));
       wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);
@@ -271,9 +271,9 @@ Error Job::fail(const Error& error) {
 }
 
 void Job::settle_failures() {
-  const double deadline = now() + kFailureGrace;
+  Deadline deadline(kFailureGrace);
   const auto all_heard = [&] { return std::ssize(failures_) + std::ssize(arrivals_) >= size_; };
-  wait_until([&] { return all_heard() || now() > deadline; }, &Job::read_letters);
+  wait_until([&] { return all_heard() || deadline.has_passed(); }, &Job::read_letters);
   if (!takeover_) conclude(agreed_failure(), true);
   wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);
 }
@@ -287,7 +287,7 @@ void Job::take_over(const Error& verdict) {
 }
 
 void Job::hear_takeover(int from, const Error& verdict) {
-  if (!takeover_ || from < takeover_->rank) takeover_ = {from, verdict, now() + kTakeoverGrace};
+  if (!takeover_ || from < takeover_->rank) takeover_ = {from, verdict, Deadline(kTakeoverGrace)};
 }
 
 void Job::conclude(const Error& verdict, bool reporter) {

@@ -87,7 +87,13 @@ class Job {
   struct Takeover {
     int rank = 0;
     Error verdict;
-    double due = 0;
+    Deadline due;
+  };
+
+  /// A beat that rank 0 has yet to answer.
+  struct Unanswered {
+    double sent_at = 0;
+    Deadline due;
   };
 
   void post(int peer, Kind kind, std::string bytes);
@@ -129,7 +135,7 @@ class Job {
   std::vector<std::pair<int, Error>> failures_;  ///< In the order in which they were heard of.
 
   // On the others.
-  std::optional<double> unanswered_since_;
+  std::optional<Unanswered> unanswered_;
   std::optional<std::string> result_;
   double round_trip_ = 0;    ///< Of the last beat.
   double clock_offset_ = 0;  ///< As the last beat found it.

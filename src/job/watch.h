@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "core/clock.h"
 
 namespace tpload {
 
@@ -24,22 +25,25 @@ struct Beat {
 /// Rank 0's picture of the job: who is alive, and whether anything moves.
 class Watch {
  public:
-  explicit Watch(int ranks);
+  Watch(int ranks, double timeout_seconds);
 
   void hear(int rank, const Beat& beat);
   void hear_arrival(int rank);
 
   int64_t bytes_done(const std::string& phase) const;
 
-  /// Once the job, or one rank, has stood still for `timeout` seconds: who is awaited, and where.
-  std::optional<std::string> find_stall(double timeout, const std::vector<std::string>& hosts,
+  /// Once the job, or one rank, has stood still for the timeout: who is awaited, and where.
+  std::optional<std::string> find_stall(const std::vector<std::string>& hosts,
                                         const std::function<bool(int rank)>& has_arrived);
 
  private:
+  double timeout_;
   std::vector<Beat> beats_;
   std::map<std::string, int64_t> bytes_by_phase_;  ///< Summed over `beats_`.
+
+  WaitClock clock_;  ///< The times below are its own.
   std::vector<double> last_heard_;
-  double last_progress_;
+  double last_progress_ = 0;
   double next_check_ = 0;
 };
 

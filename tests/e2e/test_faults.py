@@ -108,6 +108,15 @@ def test_a_stopped_rank_is_named_with_the_phase(source, point, rank, phase):
     fired(trial).failed(1, f"phase '{phase}'", f"no answer from rank {rank}")
 
 
+@long
+def test_a_job_that_is_suspended_past_its_timeout_goes_on(source, tmp_path):
+    out, timeout = tmp_path / "out", 6
+    faults = [Fault("read", "stop", rank) for rank in range(3)]
+    options = (*READING, "--exchange", "never", "--timeout", timeout, "--save", out)
+    fired(inject(faults, "load", source, *options, resume_after=2 * timeout)).succeeded()
+    assert_ranks_hold(read_ranks(out), slices(MODEL.hf_tensors(), MODEL, 3))
+
+
 def test_a_hung_read_is_named(source):
     trial = inject_stall(Fault("read", "hang", 1), "load", source, *READING)
     fired(trial).failed(1, "phase 'load'", f"rank 1 on {HOST} is still reading")

@@ -13,8 +13,11 @@
 namespace tpload::faults {
 namespace {
 
+constexpr unsigned kPauseSeconds = 3;
+
 std::atomic<long> calls_at_point = 0;
 std::atomic<bool> has_struck = false;
+std::atomic<bool> has_paused = false;
 
 template <class... Values>
 void log_line(const char* format, Values... values) {
@@ -43,7 +46,6 @@ void fire(const char* file) {
   if (has_effect("kill")) raise(SIGKILL);
   if (has_effect("stop")) raise(SIGSTOP);
   if (has_effect("cancel")) kill(getppid(), SIGTERM);
-  if (has_effect("pause")) sleep(2);
   while (has_effect("hang")) pause();
 }
 
@@ -67,6 +69,10 @@ bool strikes(std::string_view point, const char* file) {
   const long since = calls_at_point++ - std::atol(setting("FAULT_NUMBER").data());
   if (since < 0) return false;
   if (since == 0) fire(file);
+  if (has_effect("pause") && !has_paused) {
+    sleep(kPauseSeconds);
+    has_paused = true;
+  }
   if (has_effect("slow")) usleep(2000);
   return has_effect("error") || (has_effect("transient") && since < 2);
 }

@@ -18,7 +18,7 @@
 //   truncate    the weight files are really cut to 1 KiB
 //   term, int, kill, stop   the process gets that signal
 //   cancel      its launcher gets SIGTERM
-//   pause       the call takes 2 s longer
+//   pause       the call takes 3 s longer, and so do those that other threads make meanwhile
 //   hang        the call never returns
 
 namespace tpload::faults {

@@ -16,6 +16,9 @@ using testing::AllOf;
 using testing::Each;
 using testing::HasSubstr;
 
+/// A rank that gets no core for half of the timeout counts as silent.
+constexpr double kStallSeconds = 4;
+
 class Jobs : public testing::Test {
  protected:
   /// Each rank's error message; empty where it succeeded.
@@ -48,7 +51,7 @@ TEST_F(Jobs, OneRanksFailureReachesAllAndIsReportedOnce) {
 }
 
 TEST_F(Jobs, AStoppedRankIsNamedWithThePhase) {
-  const auto errors = run(3, 2, [&](Job& job) {
+  const auto errors = run(3, kStallSeconds, [&](Job& job) {
     job.enter("load");
     if (job.rank() == 2) stand_still_until_reported();
   });
@@ -58,14 +61,27 @@ TEST_F(Jobs, AStoppedRankIsNamedWithThePhase) {
 }
 
 TEST_F(Jobs, AStoppedRankZeroIsReportedByRankOne) {
-  const auto errors = run(2, 2, [&](Job& job) {
+  const auto errors = run(2, kStallSeconds, [&](Job& job) {
     if (job.rank() == 0) stand_still_until_reported();
   });
-  EXPECT_THAT(errors[1], HasSubstr("no answer from rank 0 on "));
+  EXPECT_THAT(errors, Each(HasSubstr("no answer from rank 0 on ")));
+  EXPECT_EQ(reports, 1);
+}
+
+TEST(Watch, TimeInWhichRankZeroWasStoppedIsNotTheOthersSilence) {
+  constexpr double kTimeout = 0.2;
+  Watch watch(2, kTimeout);
+  const auto find_stall = [&] { return watch.find_stall({"a", "b"}, [](int) { return false; }); };
+  std::this_thread::sleep_for(std::chrono::duration<double>(2 * kTimeout));
+  EXPECT_EQ(find_stall(), std::nullopt);
+
+  std::optional<std::string> stall;
+  while (!(stall = find_stall())) watch.hear(0, {});
+  EXPECT_THAT(*stall, HasSubstr("no answer from rank 1 on b"));
 }
 
 TEST_F(Jobs, ARankThatIsAliveButStuckIsNamedWithItsWork) {
-  const auto errors = run(3, 2, [](Job& job) {
+  const auto errors = run(3, kStallSeconds, [](Job& job) {
     while (job.rank() == 1) {
       job.poll(0, false, "reading");
       std::this_thread::sleep_for(std::chrono::milliseconds(10));

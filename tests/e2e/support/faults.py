@@ -2,8 +2,10 @@
 
 import os
 import re
+import signal
 import socket
 import tempfile
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -92,7 +94,19 @@ def wait_until_gone(logs):
     wait_for(lambda: all(process_state(pid) in (None, "Z") for pid in pids), f"the end of {pids}")
 
 
-def inject(faults, verb, source, *options, ranks=3, device=CPU, grace=False, census=False):
+def resume_when_stopped(log_paths, seconds):
+    def pids():
+        return [RankLog.read(path).pid for path in log_paths]
+
+    wait_for(lambda: all(process_state(pid) == "T" for pid in pids()), "all ranks to stop")
+    time.sleep(seconds)
+    for pid in pids():
+        os.kill(pid, signal.SIGCONT)
+
+
+def inject(
+    faults, verb, source, *options, ranks=3, device=CPU, grace=False, census=False, resume_after=0
+):
     """Fails if a rank outlives the job. With `grace`, mpirun waits as usual before it kills."""
     arguments = [verb, source, *options, "--device", device.option]
     by_rank = {fault.rank: fault for fault in faults}
@@ -107,6 +121,8 @@ def inject(faults, verb, source, *options, ranks=3, device=CPU, grace=False, cen
                 command += ["--mca", "odls_base_sigkill_timeout", 1]
             environment = device.rank_environment(rank, ranks) | counting
             command += rank_command(arguments, source, path, by_rank.get(rank), environment)
+        if resume_after:
+            threading.Thread(target=resume_when_stopped, args=(paths, resume_after)).start()
         outcome = execute(command, os.environ, deadline=180 if device.real_gpus else 60)
         ended_at = time.monotonic()
         logs = [RankLog.read(path) for path in paths]
@@ -122,7 +138,7 @@ def inject(faults, verb, source, *options, ranks=3, device=CPU, grace=False, cen
 
 def inject_stall(fault, *arguments, device=CPU, **settings):
     """With a short --timeout, but one that lets this machine get as far as the fault."""
-    for timeout in [30] if device.real_gpus else [2, 8, 30]:
+    for timeout in [30] if device.real_gpus else [4, 30]:
         trial = inject([fault], *arguments, "--timeout", timeout, device=device, **settings)
         timed_out_early = not trial.fired and "no progress" in trial.outcome.stderr
         if not timed_out_early:
