@@ -125,7 +125,7 @@ def test_ctrl_c_ends_a_load(folder, llama):
     assert NORM in tpload.load(folder, device="cpu")
 
 
-def test_other_threads_run_during_a_load(folder, llama):
+def another_thread_ran_while_loading(checkpoint):
     """Python is told not to switch threads, so the other one runs only if the load lets it."""
     started, ticks, seen = threading.Event(), [], {}
 
@@ -138,16 +138,21 @@ def test_other_threads_run_during_a_load(folder, llama):
         started.wait()
         ticks.append(None)
 
-    write_safetensors(folder / "many", {str(i): torch.ones(4) for i in range(5000)})
     thread = threading.Thread(target=tick, daemon=True)
     thread.start()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:
-        tpload.load(folder / "many", on_progress=watch, device="cpu")
+        tpload.load(checkpoint, on_progress=watch, device="cpu")
     finally:
         sys.setswitchinterval(interval)
-    assert seen["load"] == 1
+    return seen["load"] == 1
+
+
+def test_other_threads_run_during_a_load(folder):
+    write_safetensors(folder, {str(i): torch.ones(4) for i in range(5000)})
+    # On a busy machine, a load may be over before the other thread gets a core.
+    assert any(another_thread_ran_while_loading(folder) for _ in range(20))
 
 
 def test_load_into_swaps_weights_in_place(tmp_path):

@@ -1,7 +1,6 @@
 """Runs programs that use the libraries: alone, under mpirun, or under torchrun."""
 
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -28,7 +27,6 @@ def mpirun(ranks):
 
 
 def torchrun(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    where = ["--master-addr", "127.0.0.1", "--master-port", port]
+    where = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    where += ["--local-addr", "127.0.0.1"]
     return [sys.executable, "-m", "torch.distributed.run", *where, "--nproc-per-node", ranks]
