@@ -121,6 +121,12 @@ bool has_vector_casts() {
   return present;
 }
 
+/// A cast's target is fresh memory, and the processor's own prefetching does not keep up with it.
+void prefetch_for_writing(const std::byte* target) {
+  constexpr int64_t kAhead = 2048;
+  __builtin_prefetch(target + kAhead, 1);
+}
+
 /// Eight elements at a time, through fp32.
 template <DType From, DType To>
 __attribute__((target("avx2,f16c"))) bool cast_vectors(const std::byte* source, std::byte* target,
@@ -129,6 +135,7 @@ __attribute__((target("avx2,f16c"))) bool cast_vectors(const std::byte* source, 
   const __m256i infinity = _mm256_set1_epi32(kInfinity);
   __m256i largest_finite = _mm256_setzero_si256();
   for (; count >= 8; count -= 8, source += 8 * width(From), target += 8 * width(To)) {
+    prefetch_for_writing(target);
     __m256i bits;
     if constexpr (From == DType::float32) {
       bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
@@ -162,6 +169,35 @@ __attribute__((target("avx2,f16c"))) bool cast_vectors(const std::byte* source, 
       _mm256_cmpgt_epi32(largest_finite, _mm256_set1_epi32(overflow_bits(To) - 1));
   const bool finite = _mm256_movemask_epi8(too_large) == 0;
   return cast_each<From, To>(source, target, count) && finite;
+}
+
+/// The commonest cast, in fewer instructions: it looks for overflows before it widens.
+template <>
+__attribute__((target("avx2,f16c"))) bool cast_vectors<DType::bfloat16, DType::float16>(
+    const std::byte* source, std::byte* target, int64_t count) {
+  // With one more in the exponent, infinities and NaNs turn negative.
+  constexpr std::int16_t kExponentUnit = 0x80;
+  constexpr std::int16_t kLargestThatFits = overflow_bits(DType::float16) >> 16U;
+  const __m256i zero = _mm256_setzero_si256();
+  __m256i largest = zero;
+  for (; count >= 16; count -= 16, source += sizeof(__m256i), target += sizeof(__m256i)) {
+    prefetch_for_writing(target);
+    const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
+    const __m256i magnitude = _mm256_and_si256(narrow, _mm256_set1_epi16(kMagnitude >> 16U));
+    largest =
+        _mm256_max_epi16(largest, _mm256_add_epi16(magnitude, _mm256_set1_epi16(kExponentUnit)));
+    // Unpacking stays within each half of a register, so the quarters change places first.
+    const __m256i dealt = _mm256_permute4x64_epi64(narrow, _MM_SHUFFLE(3, 1, 2, 0));
+    const __m256 first = _mm256_castsi256_ps(_mm256_unpacklo_epi16(zero, dealt));
+    const __m256 second = _mm256_castsi256_ps(_mm256_unpackhi_epi16(zero, dealt));
+    auto* halves = reinterpret_cast<__m128i*>(target);
+    _mm_storeu_si128(halves, _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT));
+  }
+  const __m256i too_large =
+      _mm256_cmpgt_epi16(largest, _mm256_set1_epi16(kLargestThatFits + kExponentUnit));
+  const bool finite = _mm256_movemask_epi8(too_large) == 0;
+  return cast_each<DType::bfloat16, DType::float16>(source, target, count) && finite;
 }
 
 #endif

@@ -59,6 +59,8 @@ __attribute__((target("avx2"))) uint64_t keyed_sum_avx2(const std::byte* data, c
   __m256i even = _mm256_setzero_si256();
   __m256i odd = even;
   for (int64_t i = 0; i < words; i += kVectorWords) {
+    // The processor's own prefetching stops at each 4 KiB.
+    __builtin_prefetch(data + i * kWordBytes + kBlockBytes / 2);
     const __m256i word =
         _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data + i * kWordBytes));
     const __m256i key = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(keys + i));
