@@ -103,8 +103,8 @@ make_venv() {
     pip_install 'torch>=2.11'
   fi
 
-  local packages=(numpy safetensors)
-  if $with_tests; then packages+=(transformers accelerate pytest pytest-xdist 'setuptools>=70.1'); fi
+  local packages=(numpy safetensors 'setuptools>=70.1')
+  if $with_tests; then packages+=(transformers accelerate pytest pytest-xdist); fi
   say "installing into .venv whichever are missing of: ${packages[*]}"
   pip_install "${packages[@]}"
 }

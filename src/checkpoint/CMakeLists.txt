@@ -2,6 +2,7 @@ add_sources(tpload_core
   bind.cpp
   canonical.cpp
   checkpoint.cpp
+  copies.cpp
   join.cpp
   layout.cpp
   layout_sources.cpp

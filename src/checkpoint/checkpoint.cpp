@@ -1,40 +1,29 @@
 #include "checkpoint/checkpoint.h"
 
 #include "checkpoint/bind.h"
+#include "checkpoint/copies.h"
 #include "checkpoint/overlay.h"
 #include "checkpoint/relayout.h"
 #include "checkpoint/rule_finder.h"
 #include "core/errors.h"
-#include "core/wire.h"
 #include "formats/manifest.h"
 #include "formats/open_catalog.h"
 
 namespace tpload {
 namespace {
 
-std::string digest_of(Storage& storage, const Catalog& catalog, const StoredTensor& tensor) {
-  std::string digests;
-  for (const Piece& piece : tensor.pieces) {
-    digests += storage.parse(catalog.files[piece.file].path, [&](const File& file) {
-      constexpr int64_t kEnough = kMiB;
-      const int64_t begin = piece.view.offset;
-      return to_wire(hash_bytes(file.read({begin, begin + std::min(piece.view.span(), kEnough)})));
-    });
-  }
-  return digests;
-}
-
 /// With no size in the config, only their values can tell copies of a head from slices of it.
 void require_copies(Storage& storage, const Catalog& catalog,
                     const std::vector<const StoredTensor*>& parts) {
   if (parts.size() == 1) return;
-  const std::string first = digest_of(storage, catalog, *parts.front());
-  for (std::size_t i = 1; i < parts.size(); ++i) {
-    if (digest_of(storage, catalog, *parts[i]) == first) continue;
-    throw failure(printable(catalog.folder), ": tensor ", in_quotes(parts[i]->name),
-                  " differs between the shards, so each may hold a slice of it; give its size, ",
-                  "and its split if it has one, in a --model file");
-  }
+  std::vector<Piece> pieces;
+  for (const StoredTensor* part : parts)
+    std::ranges::copy(part->pieces, std::back_inserter(pieces));
+  const std::vector<std::uint64_t> hashes = hash_pieces(storage, catalog.files, pieces);
+  if (std::ranges::adjacent_find(hashes, std::not_equal_to()) == hashes.end()) return;
+  throw failure(printable(catalog.folder), ": tensor ", in_quotes(parts.front()->name),
+                " differs between the shards, so each may hold a slice of it; give its size, ",
+                "and its split if it has one, in a --model file");
 }
 
 /// Shards hold slices of a tensor's rows, unless the architecture says that each has all of them.
@@ -98,12 +87,14 @@ ModelConfig read_config(Storage& storage, const Catalog& catalog) {
   return {path_join(catalog.folder, "config.json"), catalog.embedded_config};
 }
 
-Checkpoint understand(Catalog catalog, ModelConfig config, std::optional<Model> model) {
+Checkpoint understand(Storage& storage, Catalog catalog, ModelConfig config,
+                      std::optional<Model> model) {
   Checkpoint checkpoint{catalog.format,     catalog.folder,    catalog.files,   catalog.saved_tp,
                         catalog.other_sets, std::move(config), std::move(model)};
   find_model_dtype(catalog, checkpoint);
   checkpoint.recorded_digests = std::move(catalog.digests);
   bind_tensors(std::move(catalog), checkpoint);
+  require_equal_scales(storage, checkpoint);
   return checkpoint;
 }
 
@@ -161,7 +152,7 @@ Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Opti
       return stored_rows(storage, catalog, *architecture, name);
     });
   }
-  Checkpoint checkpoint = understand(std::move(catalog), config, std::move(model));
+  Checkpoint checkpoint = understand(storage, std::move(catalog), config, std::move(model));
   const std::string layout =
       choose_layout ? choose_layout(checkpoint).value_or(options.layout) : options.layout;
   relayout(checkpoint, layout);
@@ -169,7 +160,7 @@ Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Opti
     within("--overlay " + printable(overlay_path), [&] {
       Catalog top_catalog = open_catalog(storage, overlay_path);
       const bool is_diff = top_catalog.is_diff;
-      Checkpoint top = understand(std::move(top_catalog), config, checkpoint.model);
+      Checkpoint top = understand(storage, std::move(top_catalog), config, checkpoint.model);
       if (top.model && (top.layout != checkpoint.layout || layout != "native"))
         relayout(top, checkpoint.layout);
       apply_overlay(checkpoint, std::move(top), is_diff);
@@ -185,6 +176,12 @@ std::string missing_tensors_warning(const Checkpoint& checkpoint) {
              checkpoint.other_sets.empty()
                  ? ""
                  : "; not read: " + printable(join(checkpoint.other_sets, ", ", 4)));
+}
+
+std::vector<std::string> warnings_of(const Checkpoint& checkpoint) {
+  std::vector<std::string> warnings = checkpoint.overlay_warnings;
+  if (!checkpoint.missing.empty()) warnings.push_back(missing_tensors_warning(checkpoint));
+  return warnings;
 }
 
 std::string no_architecture_advice(const Checkpoint& checkpoint) {

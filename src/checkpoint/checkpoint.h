@@ -65,6 +65,7 @@ struct Checkpoint {
 
   std::vector<std::string> skipped;
   std::vector<std::string> missing;  ///< The model expects these, and the files lack them.
+  std::vector<std::string> overlay_warnings;
 
   int64_t bytes() const;
 };
@@ -76,12 +77,16 @@ std::optional<Architecture> choose_architecture(Storage& storage, const ModelCon
 /// Sees a checkpoint as it is stored, and may name a layout to take the place of the options'.
 using LayoutChoice = std::function<std::optional<std::string>(const Checkpoint& stored)>;
 
-/// Reads headers only. Of the options, it takes the architecture, the overlays and the layout.
+/// Reads headers, and the few values that checkpoint/copies.h compares. Of the options, it takes
+/// the architecture, the overlays and the layout.
 Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options,
                            const LayoutChoice& choose_layout = {});
 
 /// Empty if none is missing.
 std::string missing_tensors_warning(const Checkpoint& checkpoint);
+
+/// That one, and those about overlays.
+std::vector<std::string> warnings_of(const Checkpoint& checkpoint);
 
 /// Says that there is no architecture, and how to supply one.
 std::string no_architecture_advice(const Checkpoint& checkpoint);

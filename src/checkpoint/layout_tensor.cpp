@@ -16,12 +16,6 @@ Dims with_first(int64_t first, const Dims& rest) {
   return dims;
 }
 
-Dims without_first(const Dims& dims) {
-  Dims rest;
-  for (int axis = 1; axis < dims.size(); ++axis) rest.push_back(dims[axis]);
-  return rest;
-}
-
 Dims unoriented(const LayoutTensor& tensor, const Dims& dims) {
   const Dims own = tensor.stacked ? without_first(dims) : dims;
   return tensor.transposed ? last_two_swapped(own) : own;

@@ -1,9 +1,11 @@
 #include "checkpoint/overlay.h"
 
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "checkpoint/layout.h"
+#include "checkpoint/quantization.h"
 #include "core/errors.h"
 
 namespace tpload {
@@ -62,6 +64,28 @@ void require_same_rules(const Model& base, const Model& top) {
                 "use checkpoints that are quantised alike");
 }
 
+/// New quantised values need their own scales and zero points. Those of activations may stay.
+void require_own_companions(const std::vector<LogicalTensor>& tensors, int first_new_file) {
+  const auto is_new = [&](const LogicalTensor& tensor) {
+    return !tensor.pieces.empty() && tensor.pieces.front().file >= first_new_file;
+  };
+  std::unordered_set<std::string> requantized;
+  for (const LogicalTensor& tensor : tensors) {
+    if (!is_new(tensor) || is_castable(tensor.dtype)) continue;
+    const auto companion = split_companion_name(tensor.name);
+    requantized.insert(without_wrappers(companion ? companion->weight : tensor.name));
+  }
+  if (requantized.empty()) return;
+  for (const LogicalTensor& tensor : tensors) {
+    const auto companion = split_companion_name(tensor.name);
+    if (is_new(tensor) || !companion || companion->scales_activations() ||
+        !requantized.contains(without_wrappers(companion->weight)))
+      continue;
+    throw refusal("it replaces a quantised weight, but not ", in_quotes(tensor.name),
+                  ", which would no longer fit; add that tensor to it");
+  }
+}
+
 class Overlayer {
  public:
   explicit Overlayer(Checkpoint& base)
@@ -101,6 +125,9 @@ class Overlayer {
     if (is_castable(tensor.dtype) && has_companions_below(tensor.rule)) throw mixed_quantization();
     append(std::move(tensor));
   }
+
+  /// Whether the tensor has a place in the checkpoint below, or in its architecture.
+  bool knows(const LogicalTensor& tensor) const { return tensor.rule >= 0 || find(tensor) >= 0; }
 
   void list_missing() {
     if (base_.missing.empty()) return;
@@ -143,6 +170,12 @@ void apply_overlay(Checkpoint& base, Checkpoint top, bool is_diff) {
   base.skipped.insert(base.skipped.end(), top.skipped.begin(), top.skipped.end());
   base.recorded_digests.clear();
   Overlayer overlayer(base);
+  const auto is_known = [&](const LogicalTensor& tensor) { return overlayer.knows(tensor); };
+  if (!top.tensors.empty() && std::ranges::none_of(top.tensors, is_known)) {
+    base.overlay_warnings.push_back(
+        cat("the overlay in ", printable(top.folder), " changes no weight: its tensors, such as ",
+            in_quotes(top.tensors.front().name), ", are only added under their own names"));
+  }
   for (const LogicalTensor& tensor : top.tensors) {
     if (tensor.rule >= 0) overlayer.untie(tensor.rule);
   }
@@ -152,6 +185,7 @@ void apply_overlay(Checkpoint& base, Checkpoint top, bool is_diff) {
     within([&] { return "tensor " + in_quotes(tensor.name); },
            [&] { overlayer.apply(tensor, is_diff); });
   }
+  require_own_companions(base.tensors, first_file);
   overlayer.list_missing();
   // As unsigned, the -1 of a tensor without a rule comes last.
   std::ranges::stable_sort(base.tensors, {}, [](const LogicalTensor& tensor) {

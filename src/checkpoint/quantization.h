@@ -15,6 +15,8 @@ struct CompanionName {
 
   /// The companion's name if its weight had another.
   std::string beside(const std::string& weight_name) const;
+
+  bool scales_activations() const { return leaf.ends_with("_scale") && leaf != "weight_scale"; }
 };
 
 std::optional<CompanionName> split_companion_name(const std::string& name);

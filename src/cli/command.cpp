@@ -84,6 +84,12 @@ std::string advice_on_extras(const CLI::App& app) {
 
 }  // namespace
 
+std::span<const Subcommand> subcommands() {
+  static const std::array all{inspect_subcommand(), plan_subcommand(),   load_subcommand(),
+                              reshard_subcommand(), verify_subcommand(), doctor_subcommand()};
+  return all;
+}
+
 Command parse_command(int argc, const char* const* argv) {
   Command command;
   std::string config;

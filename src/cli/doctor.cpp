@@ -123,7 +123,7 @@ void run_doctor(const Command& command, Job& job) {
 }
 
 bool doctor_takes(const OptionSpec& option) {
-  return std::ranges::count(std::array{"device", "gpu", "timeout"}, option.name) > 0;
+  return std::ranges::count(std::array{"model", "device", "gpu", "timeout"}, option.name) > 0;
 }
 
 }  // namespace

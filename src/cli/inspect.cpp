@@ -5,7 +5,7 @@
 #include "cli/table.h"
 #include "core/byte_size.h"
 #include "core/text.h"
-#include "formats/open_catalog.h"
+#include "formats/checkpoint_path.h"
 #include "load/inspection.h"
 #include "placement/division.h"
 

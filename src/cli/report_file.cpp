@@ -5,9 +5,12 @@
 #include <filesystem>
 
 #include "core/errors.h"
+#include "formats/checkpoint_path.h"
+#include "formats/weight_sets.h"
 #include "io/drafts.h"
 #include "io/output_file.h"
 #include "io/storage.h"
+#include "save/side_files.h"
 
 namespace tpload {
 namespace {
@@ -27,13 +30,39 @@ void require_writable(const char* option, const std::string& path,
     throw refusal(option, ' ', printable(path), ": cannot write there: ", errno_text(code));
 }
 
+/// It ends in a slash, and has no links.
+std::string real_folder(const std::string& path) {
+  std::error_code ignored;
+  const bool is_file = std::filesystem::is_regular_file(path, ignored);
+  const auto absolute = std::filesystem::absolute(is_file ? folder_of(path) : path, ignored);
+  return std::filesystem::weakly_canonical(absolute, ignored) / "";
+}
+
+void require_no_checkpoints_file(const char* option, const std::string& path,
+                                 const std::vector<std::string>& checkpoints) {
+  const std::string name = name_of(path);
+  if (!is_part_of_a_set(name) && !travels_with_weights(name)) return;
+  for (const std::string& checkpoint : checkpoints) {
+    if (checkpoint.empty() || !real_folder(folder_of(path)).starts_with(real_folder(checkpoint)))
+      continue;
+    throw refusal(option, ' ', printable(path),
+                  ": that is the name of a checkpoint's own file; choose another");
+  }
+}
+
 }  // namespace
 
 ReportFile::ReportFile(const Command& command, const Job& job, const std::string& output_folder) {
   if (job.rank() != 0) return;
   path_ = command.text("report");
-  require_writable("--report", path_, output_folder);
-  require_writable("--trace", command.options.trace, output_folder);
+  std::vector<std::string> checkpoints = command.options.overlays;
+  checkpoints.insert(checkpoints.end(),
+                     {resolve_checkpoint_path(command.checkpoint), output_folder});
+  for (const auto& [option, path] :
+       {std::pair("--report", path_), {"--trace", command.options.trace}}) {
+    require_writable(option, path, output_folder);
+    require_no_checkpoints_file(option, path, checkpoints);
+  }
 }
 
 void ReportFile::write(const Report& report) const {

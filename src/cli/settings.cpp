@@ -94,12 +94,6 @@ SettingValues parse_config(const std::string& text) {
 
 }  // namespace
 
-std::span<const Subcommand> subcommands() {
-  static const std::array all{inspect_subcommand(), plan_subcommand(),   load_subcommand(),
-                              reshard_subcommand(), verify_subcommand(), doctor_subcommand()};
-  return all;
-}
-
 std::vector<Setting> settings_of(const Subcommand& subcommand) {
   std::vector<Setting> settings;
   for (const OptionSpec& spec : option_specs()) {

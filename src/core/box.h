@@ -54,6 +54,12 @@ class Dims {
   int size_ = 0;
 };
 
+inline Dims without_first(const Dims& dims) {
+  Dims rest;
+  for (int axis = 1; axis < dims.size(); ++axis) rest.push_back(dims[axis]);
+  return rest;
+}
+
 /// The elements [origin, origin + shape) of a tensor. With no axes, it is a scalar's one element.
 struct Box {
   Dims origin;

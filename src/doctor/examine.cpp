@@ -3,13 +3,14 @@
 #include <future>
 #include <thread>
 
+#include "checkpoint/checkpoint.h"
 #include "core/clock.h"
 #include "core/errors.h"
 #include "core/wire.h"
 #include "doctor/exchange_speed.h"
 #include "doctor/oddities.h"
 #include "doctor/read_speed.h"
-#include "formats/open_catalog.h"
+#include "formats/checkpoint_path.h"
 #include "job/job_storage.h"
 #include "job/runtimes.h"
 #include "load/agreement.h"
@@ -117,10 +118,10 @@ class Examination {
     std::packaged_task<decltype(check())()> task(std::move(check));
     auto result = task.get_future();
     std::thread(std::move(task)).detach();
-    const double deadline = now() + options_.timeout;
+    Deadline deadline(options_.timeout);
     while (result.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
       job_.poll(0, true, "checking");
-      if (now() < deadline) continue;
+      if (!deadline.has_passed()) continue;
       fault_ = cat(subject, ": no answer in ", options_.timeout,
                    " s; check for a hung mount or driver, or raise --timeout");
       return std::nullopt;
@@ -153,9 +154,9 @@ class Examination {
   /// Collective. The weight files that this rank sees, by its own paths.
   std::optional<std::vector<SourceFile>> visible_files(const std::string& own_path) {
     JobStorage storage(job_, own_path);
-    Catalog catalog;
+    std::vector<SourceFile> all;
     try {
-      catalog = open_catalog(storage, storage.path());
+      all = open_checkpoint(storage, storage.path(), options_).files;
     } catch (const Error& error) {
       // All ranks get the same answers from the storage, and so the same error. If it is the job
       // that broke, the barrier throws.
@@ -163,9 +164,9 @@ class Examination {
       checkup_.errors.emplace_back(error.what());
       return std::nullopt;
     }
-    checkup_.files = std::ssize(catalog.files);
+    checkup_.files = std::ssize(all);
     std::vector<SourceFile> files;
-    for (const SourceFile& file : catalog.files) {
+    for (const SourceFile& file : all) {
       if (storage.sees(file.path)) files.push_back({storage.locate(file.path).path, file.size});
     }
     return files;

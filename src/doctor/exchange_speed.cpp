@@ -6,6 +6,7 @@
 #include "core/poll_until.h"
 #include "core/wire.h"
 #include "device/host_memory.h"
+#include "load/hardware.h"
 
 namespace tpload {
 namespace {
@@ -34,8 +35,7 @@ void open_link(Job& job, GpuRuntime* runtime, int gpu, Link& link) {
   link.device = runtime->open(gpu, nullptr);
   link.buffers = link.device->device_buffer(2 * kMessageBytes);
   link.device->prepare({});
-  const std::string id = job.broadcast(job.rank() == 0 ? runtime->new_nccl_id() : "");
-  link.nccl = runtime->connect(gpu, id, job.rank(), job.size());
+  link.nccl = connect_gpus(job, *runtime, gpu);
   link.transport = link.nccl.get();
 }
 

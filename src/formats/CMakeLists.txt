@@ -1,5 +1,6 @@
 add_sources(tpload_core
   catalog.cpp
+  checkpoint_path.cpp
   dcp.cpp
   dcp_metadata.cpp
   indexed.cpp

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <string_view>
 
+#include "core/arithmetic.h"
 #include "core/errors.h"
 
 // docs/formats.md lists these, and the limits of each format's own.
@@ -15,6 +16,9 @@ inline constexpr std::size_t kMostTensorsInFile = 250'000;
 
 /// Of a tensor or of a file.
 inline constexpr std::size_t kLongestName = 1024;
+
+/// With strides of 0, a tiny file could stand for terabytes.
+inline constexpr int64_t kMostExpansion = kGiB;
 
 inline constexpr std::size_t kMostSkippedListed = 10'000;
 

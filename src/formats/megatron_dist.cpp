@@ -7,12 +7,6 @@
 namespace tpload {
 namespace {
 
-Dims without_first(const Dims& dims) {
-  Dims rest;
-  for (int axis = 1; axis < dims.size(); ++axis) rest.push_back(dims[axis]);
-  return rest;
-}
-
 /// One tensor for each index of the first axis, with the index in its name.
 void unstack(const StoredTensor& stack, const std::string& before, const std::string& after,
              std::vector<StoredTensor>& tensors) {

@@ -1,10 +1,7 @@
 #include "formats/open_catalog.h"
 
-#include <filesystem>
-#include <fstream>
 #include <unordered_set>
 
-#include "core/environment.h"
 #include "core/errors.h"
 #include "core/json.h"
 #include "formats/manifest.h"
@@ -14,15 +11,6 @@
 
 namespace tpload {
 namespace {
-
-std::string hub_cache_folder() {
-  for (const char* variable : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
-    if (const auto folder = environment(variable)) return *folder;
-  }
-  const std::string cache =
-      environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or("") + "/.cache");
-  return environment("HF_HOME").value_or(cache + "/huggingface") + "/hub";
-}
 
 Error no_weights_error(Storage& storage, const std::string& path, const Entry& folder) {
   constexpr std::size_t kMostSearched = 32;
@@ -97,19 +85,6 @@ WeightSet choose_set(Storage& storage, const std::string& path, const Entry& fol
 }
 
 }  // namespace
-
-std::string resolve_checkpoint_path(const std::string& checkpoint) {
-  std::error_code error;
-  if (checkpoint.empty() || std::filesystem::exists(checkpoint, error)) return checkpoint;
-  const std::vector<std::string> id_and_revision = split_text(checkpoint, '@');
-  const std::vector<std::string> parts = split_text(id_and_revision.front(), '/');
-  if (parts.size() > 2 || parts.front().empty()) return checkpoint;
-  const std::string repository = cat(hub_cache_folder(), "/models--", join(parts, "--"));
-  std::string revision = id_and_revision.size() > 1 ? id_and_revision[1] : "main";
-  std::ifstream(cat(repository, "/refs/", revision)) >> revision;
-  const std::string snapshot = cat(repository, "/snapshots/", revision);
-  return std::filesystem::is_directory(snapshot, error) ? snapshot : checkpoint;
-}
 
 Catalog open_catalog(Storage& storage, const std::string& path) {
   Entry folder = storage.look(path);

@@ -107,6 +107,9 @@ View rebuild_view(const Rebuild& call, const StorageFinder& find_storage) {
                   std::min(storage.size(), id->bytes),
                   "; the file is damaged, so copy or download it again");
   }
+  if (view.bytes() - (end - start) > kMostExpansion) {
+    throw over_limit("1 GiB", "for what expand() adds to a tensor", "save a clone of it");
+  }
   view.offset = storage.begin + start;
   return view;
 }

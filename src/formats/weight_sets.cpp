@@ -98,6 +98,12 @@ void add_training_sets(const Entry& folder, std::vector<WeightSet>& sets) {
 
 }  // namespace
 
+bool is_part_of_a_set(std::string_view name) {
+  return is_index(name) || name.ends_with(".distcp") || name == kDcpMetadata ||
+         name == kMegatronTracker || name == kManifestName || name == kUnfinishedMarker ||
+         std::ranges::any_of(kWeightEndings, [&](auto end) { return name.ends_with(end); });
+}
+
 WeightSet lone_weight_set(const std::string& name) {
   return {
       {name}, false, name.starts_with("consolidated"), [name](Storage& storage, Catalog& catalog) {

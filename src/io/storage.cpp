@@ -57,7 +57,7 @@ std::vector<Parsed> LocalStorage::parse_each(const std::vector<std::string>& pat
   for (std::size_t i = 0; i < paths.size(); ++i) {
     try {
       const File file(paths[i]);
-      stamps_[paths[i]] = file.stamp();
+      stamps_.try_emplace(paths[i], file.stamp());
       all[i].size = file.size();
       all[i].result = parser(file);
     } catch (const Error& error) {

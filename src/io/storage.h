@@ -34,7 +34,7 @@ struct Parsed {
 /// A file that has been parsed, as this rank finds it.
 struct Location {
   std::string path;
-  Stamp stamp;               ///< When it was parsed.
+  Stamp stamp;               ///< When it was first parsed.
   std::vector<int> readers;  ///< The ranks that can see it, in order; empty if all can.
 };
 

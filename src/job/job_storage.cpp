@@ -206,7 +206,7 @@ std::vector<Parsed> JobStorage::parse_each(const std::vector<std::string>& paths
   const Survey found = survey(paths);
   std::vector<Reading> own;
   for (std::size_t file = 0; file < paths.size(); ++file) {
-    remember(paths[file], found, file);
+    if (!locations_.contains(paths[file])) remember(paths[file], found, file);
     const std::vector<FileCopy>& copies = found.copies[file];
     if (std::ranges::count(copies, job_.rank(), &FileCopy::parser) == 0) continue;
     own.push_back(read_copy(local_path(paths[file]), parser, copies.size() > 1));

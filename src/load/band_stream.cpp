@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "device/host_memory.h"
+#include "load/equipment.h"
 
 namespace tpload {
 namespace {
@@ -107,6 +108,7 @@ void BandStream::finish() {
 }
 
 Options host_only(Options options) {
+  if (options.device == DeviceKind::cuda) find_equipment(options, 0);  // It refuses a missing GPU.
   options.device = DeviceKind::cpu;
   options.gpu.reset();
   return options;

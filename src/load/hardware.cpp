@@ -1,6 +1,5 @@
 #include "load/hardware.h"
 
-#include <fstream>
 #include <thread>
 
 #include "core/errors.h"
@@ -57,14 +56,9 @@ Hardware choose_hardware(Job& job, const Options& options) {
   return hardware;
 }
 
-int64_t peak_rss() {
-  // getrusage would count the launcher's memory from before the exec.
-  std::ifstream status("/proc/self/status");
-  int64_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:" && status >> kibibytes) break;
-  }
-  return kibibytes * kKiB;
+std::unique_ptr<Transport> connect_gpus(Job& job, GpuRuntime& runtime, int gpu) {
+  const std::string id = job.broadcast(job.rank() == 0 ? runtime.new_nccl_id() : "");
+  return runtime.connect(gpu, id, job.rank(), job.size());
 }
 
 }  // namespace tpload

@@ -20,6 +20,7 @@ struct Hardware {
 /// Collective. Refuses a job in which only some ranks have a GPU, or two share one.
 Hardware choose_hardware(Job& job, const Options& options);
 
-int64_t peak_rss();
+/// Collective: a new NCCL communicator over the job's ranks.
+std::unique_ptr<Transport> connect_gpus(Job& job, GpuRuntime& runtime, int gpu);
 
 }  // namespace tpload

@@ -101,11 +101,9 @@ void Loader::load() {
   int64_t bytes_to_read = 0;
   for (const Pass& pass : passes) {
     const bool on_host = !pass.home.is_stage() || source_.hardware().runtime == nullptr;
-    PlanRequest& request =
-        requests.emplace_back(source_.mover().blank_request(placement_.mesh, on_host));
-    request.demands = pass.demands(checkpoint(), placement_);
-    request.exchange &= pass.home != Home::disk();
-    bytes_to_read += job_bytes_to_read(request);
+    requests.push_back(pass.request(source_.mover().blank_request(placement_.mesh, on_host),
+                                    checkpoint(), placement_));
+    bytes_to_read += job_bytes_to_read(requests.back());
   }
   source_.timeline().add("plan", began_at);
 

@@ -64,4 +64,9 @@ std::vector<MemoryLimit> memory_limits() {
   return limits;
 }
 
+int64_t peak_rss() {
+  // getrusage would count the launcher's memory from before the exec.
+  return number_in("/proc/self/status", "VmHWM:").value_or(0) * kKiB;
+}
+
 }  // namespace tpload

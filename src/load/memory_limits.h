@@ -15,4 +15,7 @@ struct MemoryLimit {
 /// The machine's, then that of each cgroup around this process that has one.
 std::vector<MemoryLimit> memory_limits();
 
+/// The most memory that this process has held, in bytes.
+int64_t peak_rss();
+
 }  // namespace tpload

@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "device/host_device.h"
+#include "load/passes.h"
 
 namespace tpload {
 namespace {
@@ -44,9 +45,8 @@ Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files
     sources.push_back(
         {storage.locate(paths[file]), chosen_access(options, probed[file].access, job.size())});
     all_cached &= sources.back().access == Access::cached;
-    traits_.push_back({.readers = sources.back().location.readers});
-    traits_.back().cached =
-        probed[file].cached_everywhere && options.exchange == Exchange::automatic;
+    traits_.push_back(
+        {.readers = sources.back().location.readers, .cached = probed[file].cached_everywhere});
   }
   files_ = std::make_unique<SourceFiles>(std::move(sources));
   start_readers(all_cached);
@@ -66,11 +66,7 @@ void Mover::start_readers(bool all_cached) {
 }
 
 PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
-  return {.mesh = mesh,
-          .files = traits_,
-          .budget = StagingBudget::divide(options_.staging, mesh.dp, on_host),
-          .exchange = options_.exchange != Exchange::never,
-          .stage_everything = !on_host};
+  return tpload::blank_request(options_, mesh, traits_, on_host);
 }
 
 void Mover::connect(const Device& device) {
@@ -80,20 +76,23 @@ void Mover::connect(const Device& device) {
     nccl_ = hardware_.runtime->borrow(hardware_.gpu, options_.nccl_comm, job_.rank(), job_.size());
     transport_ = nccl_.get();
   } else {
-    const std::string id = job_.broadcast(job_.rank() == 0 ? hardware_.runtime->new_nccl_id() : "");
-    nccl_ = hardware_.runtime->connect(hardware_.gpu, id, job_.rank(), job_.size());
+    nccl_ = connect_gpus(job_, *hardware_.runtime, hardware_.gpu);
     transport_ = nccl_.get();
   }
   if (transport_name_ != "nccl") transport_name_ = transport_->name();
 }
 
 void Mover::require_readable(const Plan& plan) const {
-  const auto check = [&](const Read& read) {
-    const std::vector<int>& readers = traits_[read.piece->file].readers;
+  const auto check_file = [&](const Piece& piece) {
+    const std::vector<int>& readers = traits_[piece.file].readers;
     if (readers.empty() || std::ranges::binary_search(readers, job_.rank())) return;
-    throw failure(printable(files_->path(read.piece->file)), ": is missing on this host, and only ",
+    throw failure(printable(files_->path(piece.file)), ": is missing on this host, and only ",
                   job_.describe(readers.front()), " and its like can read it; copy it here",
                   options_.exchange == Exchange::never ? ", or drop --exchange never" : "");
+  };
+  const auto check = [&](const Read& read) {
+    check_file(*read.piece);
+    std::ranges::for_each(read.piece->terms, check_file);
   };
   std::ranges::for_each(plan.direct_reads, check);
   for (const Round& round : plan.rounds) std::ranges::for_each(round.reads, check);

@@ -2,14 +2,26 @@
 
 namespace tpload {
 
-std::vector<Demand> Pass::demands(const Checkpoint& checkpoint, const Placement& placement) const {
-  std::vector<Demand> all;
-  all.reserve(slots.size());
+PlanRequest blank_request(const Options& options, const Mesh& mesh, std::vector<FileTraits> files,
+                          bool on_host) {
+  // Otherwise ranks would each read their narrow parts of cached files, whatever the option says.
+  for (FileTraits& file : files) file.cached &= options.exchange == Exchange::automatic;
+  return {.mesh = mesh,
+          .files = std::move(files),
+          .budget = StagingBudget::divide(options.staging, mesh.dp, on_host),
+          .exchange = options.exchange != Exchange::never,
+          .stage_everything = !on_host};
+}
+
+PlanRequest Pass::request(PlanRequest blank, const Checkpoint& checkpoint,
+                          const Placement& placement) const {
+  blank.exchange &= home != Home::disk();
+  blank.demands.reserve(slots.size());
   for (const auto& [tensor, stages] : slots) {
-    all.push_back(
+    blank.demands.push_back(
         {checkpoint.tensors[tensor].pieces, placement.tensors[tensor].slicing.get(), stages});
   }
-  return all;
+  return blank;
 }
 
 std::vector<Pass> passes_of(const Placement& placement) {

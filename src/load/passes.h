@@ -5,6 +5,10 @@
 
 namespace tpload {
 
+/// All that the options decide: a request that lacks only its demands.
+PlanRequest blank_request(const Options& options, const Mesh& mesh, std::vector<FileTraits> files,
+                          bool on_host);
+
 /// The tensors that go to one memory of each rank. A load runs its passes one after another.
 struct Pass {
   struct Slot {
@@ -16,8 +20,9 @@ struct Pass {
   Home home;
   std::vector<Slot> slots;
 
-  /// They borrow from this, and from both arguments.
-  std::vector<Demand> demands(const Checkpoint& checkpoint, const Placement& placement) const;
+  /// Completes a blank request. The result borrows from this, and from the last two arguments.
+  PlanRequest request(PlanRequest blank, const Checkpoint& checkpoint,
+                      const Placement& placement) const;
 };
 
 /// In the order of their homes, so the disk's is last. None is empty.

@@ -1,8 +1,9 @@
 #include "load/source.h"
 
 #include "device/host_device.h"
-#include "formats/open_catalog.h"
+#include "formats/checkpoint_path.h"
 #include "load/agreement.h"
+#include "load/memory_limits.h"
 #include "load/option_table.h"
 #include "load/report.h"
 #include "load/trace.h"
@@ -21,8 +22,7 @@ Source::Source(Job& job, const std::string& path, const Options& options,
   started_at_ = now();
   storage_ = std::make_unique<JobStorage>(job, resolve_checkpoint_path(path));
   checkpoint_ = open_checkpoint(*storage_, storage_->path(), options, choose_layout);
-  if (std::string missing = missing_tensors_warning(checkpoint_); !missing.empty())
-    warn(std::move(missing));
+  for (std::string& warning : warnings_of(checkpoint_)) warn(std::move(warning));
   mover_ =
       std::make_unique<Mover>(job, *storage_, checkpoint_.files, hardware_, options, timeline_);
   timeline_.add("open", started_at_);

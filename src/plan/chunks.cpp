@@ -1,7 +1,6 @@
 #include "plan/chunks.h"
 
-#include <map>
-#include <utility>
+#include "plan/reader_choice.h"
 
 namespace tpload {
 namespace {
@@ -27,102 +26,6 @@ void find_regions(const Slicing& slicing, const Box& box, std::vector<Region>& r
     if (const auto common = intersect(share.box, box)) regions.push_back({&share, *common});
   }
 }
-
-/// Gives each chunk a reader: a holder if one can see the file, and among those the least loaded.
-class ReaderChoice {
- public:
-  explicit ReaderChoice(const PlanRequest& request)
-      : request_(request), mesh_(request.mesh), seat_load_(mesh_.seats()) {
-    constexpr int64_t kLeastTurnsEach = 16;
-    int64_t bytes = 0;
-    for (const Demand& demand : request.demands) {
-      for (const Piece& piece : demand.pieces) bytes += piece.view.bytes();
-    }
-    longest_turn_ =
-        std::clamp<int64_t>(bytes / (kLeastTurnsEach * mesh_.size()), 1, request.budget.chunk);
-  }
-
-  int choose(const Chunk& chunk) {
-    if (!continues_turn(chunk)) {
-      // A rank that had to read its own part has no claim on what follows.
-      const bool had_rivals =
-          chunk.regions.size() > 1 || chunk.regions[0].share->holders.size() > 1;
-      turn_ = {next_reader(chunk), had_rivals ? chunk.file : -1, chunk.view.offset};
-    }
-    seat_load_[mesh_.seat_of(turn_.reader)] += chunk.view.bytes();
-    return turn_.reader;
-  }
-
- private:
-  /// Small neighbours in a file go to one reader, which then needs one request for them all.
-  struct Turn {
-    int reader = 0;
-    int file = -1;
-    int64_t begin = 0;
-  };
-
-  bool continues_turn(const Chunk& chunk) const {
-    const auto is_held = [&](const Region& region) {
-      return request_.demands[chunk.slot].holder(mesh_, *region.share, turn_.reader) != nullptr;
-    };
-    return chunk.file == turn_.file && chunk.view.offset >= turn_.begin &&
-           chunk.view.byte_range().end - turn_.begin <= longest_turn_ &&
-           std::ranges::any_of(chunk.regions, is_held);
-  }
-
-  int next_reader(const Chunk& chunk) {
-    const std::vector<int>& readers = request_.files[chunk.file].readers;
-    if (readers.empty()) {
-      const int seat = least_loaded_seat(chunk, [](int /*seat*/) { return true; });
-      return mesh_.rank(static_cast<int>(whose_turn(chunk, seat_load_[seat], mesh_.dp)), seat);
-    }
-    const ReadersBySeat& by_seat = readers_by_seat(chunk.file);
-    const int seat = least_loaded_seat(chunk, [&](int each) { return by_seat.contains(each); });
-    if (seat < 0) {
-      const int64_t load = std::exchange(outsiders_load_, outsiders_load_ + chunk.view.bytes());
-      return readers[whose_turn(chunk, load, std::ssize(readers))];
-    }
-    const std::vector<int>& replicas = by_seat.at(seat);
-    return replicas[whose_turn(chunk, seat_load_[seat], std::ssize(replicas))];
-  }
-
-  /// Ranks that are equally fit take turns, by the bytes that they have read together.
-  int64_t whose_turn(const Chunk& chunk, int64_t load, int64_t ranks) const {
-    const int64_t middle = load + std::max(chunk.view.bytes(), longest_turn_) / 2;
-    return middle / request_.budget.chunk % ranks;
-  }
-
-  /// -1 if no holder's seat is eligible.
-  template <class Eligible>
-  int least_loaded_seat(const Chunk& chunk, const Eligible& eligible) const {
-    int best = -1;
-    for (const Region& region : chunk.regions) {
-      request_.demands[chunk.slot].for_each_seat(mesh_, *region.share, [&](int seat) {
-        if ((best < 0 || seat_load_[seat] < seat_load_[best]) && eligible(seat)) best = seat;
-      });
-    }
-    return best;
-  }
-
-  using ReadersBySeat = std::map<int, std::vector<int>>;
-
-  const ReadersBySeat& readers_by_seat(int file) {
-    ReadersBySeat& by_seat = readers_by_seat_[file];
-    if (by_seat.empty()) {
-      for (const int rank : request_.files[file].readers)
-        by_seat[mesh_.seat_of(rank)].push_back(rank);
-    }
-    return by_seat;
-  }
-
-  const PlanRequest& request_;
-  const Mesh& mesh_;
-  int64_t longest_turn_ = 0;
-  Turn turn_;
-  std::vector<int64_t> seat_load_;
-  int64_t outsiders_load_ = 0;  ///< What is read for holders that cannot see the file.
-  std::map<int, ReadersBySeat> readers_by_seat_;  ///< By file.
-};
 
 class Dealer {
  public:

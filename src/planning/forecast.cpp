@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "core/errors.h"
-#include "formats/open_catalog.h"
+#include "formats/checkpoint_path.h"
 #include "load/option_table.h"
 #include "load/passes.h"
 #include "planning/config_only.h"
@@ -21,7 +21,7 @@ Checkpoint open_or_imagine(Storage& storage, const std::string& path, const Opti
     return checkpoint;
   }
   Checkpoint checkpoint = open_checkpoint(storage, path, options);
-  if (!checkpoint.missing.empty()) warnings.push_back(missing_tensors_warning(checkpoint));
+  std::ranges::move(warnings_of(checkpoint), std::back_inserter(warnings));
   return checkpoint;
 }
 
@@ -51,18 +51,14 @@ void require_readable(const Traffic& traffic, std::size_t readers) {
 std::vector<Traffic> follow_passes(const Forecast& forecast, const Options& options,
                                    const Nodes& nodes) {
   const Mesh& mesh = forecast.placement.mesh;
-  const FileTraits traits{
-      .readers = ranks_with_files(nodes, mesh),
-      .cached = options.io == Io::cached && options.exchange == Exchange::automatic};
+  const FileTraits traits{.readers = ranks_with_files(nodes, mesh),
+                          .cached = options.io == Io::cached};
+  const std::vector files(forecast.checkpoint.files.size(), traits);
   std::vector<Traffic> passes;
   for (const Pass& pass : passes_of(forecast.placement)) {
-    const PlanRequest request{
-        .mesh = mesh,
-        .demands = pass.demands(forecast.checkpoint, forecast.placement),
-        .files = std::vector(forecast.checkpoint.files.size(), traits),
-        .budget = StagingBudget::divide(options.staging, mesh.dp, !pass.home.is_stage()),
-        .exchange = options.exchange != Exchange::never && pass.home != Home::disk(),
-        .stage_everything = pass.home.is_stage()};
+    const PlanRequest request =
+        pass.request(blank_request(options, mesh, files, !pass.home.is_stage()),
+                     forecast.checkpoint, forecast.placement);
     passes.push_back(follow_traffic(request, nodes.ranks_on_each(mesh), options.io));
     require_readable(passes.back(), traits.readers.size());
   }

@@ -23,6 +23,12 @@ def test_cuda_without_a_gpu_is_an_error(folder, ranks):
     try_load(folder, ranks=ranks, device=Device("cuda", "nccl", NO_GPU)).failed(2, "GPU")
 
 
+def test_cuda_without_a_gpu_is_an_error_for_work_on_the_host_too(folder, tmp_path):
+    write_hf(folder, Llama())
+    for command in [("verify", folder), ("reshard", folder, tmp_path / "out")]:
+        run(*command, "--device", "cuda", rank_environment=lambda rank: NO_GPU).failed(2, "GPU")
+
+
 def test_auto_without_a_gpu_uses_host_memory(load, folder):
     model = Llama()
     loaded = load(write_hf(folder, model), ranks=2, device=Device("auto", "mpi", NO_GPU))

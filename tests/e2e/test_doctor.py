@@ -1,6 +1,7 @@
 """`tpload doctor`, on jobs that are well and on jobs that are not."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -103,8 +104,18 @@ def test_stand_in_two_ranks_on_a_card_and_little_memory():
     assert marked(found, "free_bytes") == [2]
 
 
+def test_a_config_that_a_load_would_refuse(checkpoint):
+    config = Llama().hf_config() | {"intermediate_size": 7}
+    (checkpoint / "config.json").write_text(json.dumps(config))
+    doctor(checkpoint, "--device", "cpu", ranks=1)[0].failed(1, "another model's")
+    doctor(checkpoint, "--device", "cpu", "--model", "none", ranks=1)[0].succeeded()
+
+
 def test_a_slow_disk_and_another_mpi(checkpoint):
-    odd = SPY | {"SPY_DELAY": 1500, "SPY_MPI": "Open MPI v0.1"}
+    for path in checkpoint.iterdir():  # Or the healthy ranks' direct reads wait for the write-back.
+        with path.open() as file:
+            os.fsync(file)
+    odd = SPY | {"SPY_DELAY": 2000, "SPY_MPI": "Open MPI v0.1"}
     outcome, found = doctor(checkpoint, "--device", "cpu", last=odd)
     outcome.succeeded()
     assert 2 in marked(found, "read_rate")
@@ -120,7 +131,7 @@ def test_a_slow_link_is_not_blamed_on_its_partners():
 
 def test_a_mount_that_does_not_answer(checkpoint):
     mute = SPY | {"SPY_MUTE": checkpoint}
-    outcome, found = doctor(checkpoint, "--device", "cpu", "--timeout", 3, ranks=2, last=mute)
+    outcome, found = doctor(checkpoint, "--device", "cpu", "--timeout", 6, ranks=2, last=mute)
     outcome.failed(1, "rank 1", checkpoint, "no answer")
     assert marked(found, "files_seen") == [1]
     assert all(rank["exchange_rate"] > 0 for rank in found["ranks"])

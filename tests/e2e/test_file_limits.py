@@ -106,6 +106,7 @@ CASES = [
         "a.pt", lambda: saved(dict.fromkeys(range(250_001), torch.ones(1))), "250000 tensors", LONG
     ),
     case("a.pt", lambda: saved(torch.ones([1] * 9)), "8 axes"),
+    case("a.pt", lambda: saved(torch.ones(1).expand(2**22, 2**22)), "expand()"),
     case(".metadata", lambda: b"]" * 193 * MIB, "192 MiB", LONG),
     case(".metadata", lambda: b"]" * 8 * MIB, "2097152 values"),
     case(".metadata", lambda: b"]" * 192 * MIB, "50331648 values", LONG),

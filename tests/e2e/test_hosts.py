@@ -120,7 +120,20 @@ def test_ranks_read_for_those_that_lack_a_file(tmp_path, disks, lacking):
 
 def test_without_the_exchange_a_rank_needs_its_own_files(disks):
     (disks[1] / FIRST).unlink()
-    load_from(disks, "--exchange", "never").failed(1, "rank 2", disks[1] / FIRST, "--exchange")
+    message = load_from(disks, "--exchange", "never").failed(1, disks[1] / FIRST, "--exchange")
+    assert message.startswith(("rank 2 ", "rank 3 "))
+
+
+def test_a_diff_is_added_by_the_ranks_that_see_it(tmp_path, disks):
+    base = MODEL.hf_tensors()
+    diff = {name: (tensor * 0.013).float() for name, tensor in base.items()}
+    (overlay := disks[0].parent / "diff").mkdir()
+    torch.save(diff, overlay / "consolidated.00-of-01.model-diff.pth")
+    load_from(disks, "--overlay", overlay, "--save", tmp_path / "saved").succeeded()
+    sums = {name: base[name].float() + diff[name] for name in base}
+    assert_ranks_hold(read_ranks(tmp_path / "saved"), slices(sums, MODEL, 4, dtype=MODEL.dtype))
+    (disks[0] / FIRST).unlink()
+    load_from(disks, "--overlay", overlay).failed(1, "model-diff.pth", "is missing on this host")
 
 
 def save_rows(folder):

@@ -79,6 +79,12 @@ def test_any_path_within_names_the_whole_step(folder, step, inner):
     assert facts["skipped"].count("optimizer") == 1
 
 
+@pytest.mark.parametrize("path", [".", "model_optim_rng.pt", "../mp_rank_01_000/."])
+def test_a_path_that_hides_the_rank_folder_names_the_whole_step(step, monkeypatch, path):
+    monkeypatch.chdir(step / "mp_rank_01_000")
+    assert len(facts_of(path)["files"]) == 4
+
+
 def test_tracker_chooses_the_step(folder, step):
     shutil.copytree(step, folder / "release")
     tracker = folder / "latest_checkpointed_iteration.txt"

@@ -78,3 +78,27 @@ def test_what_an_overlay_supplies_is_no_longer_missing(folder, tmp_path, load):
     overlay = write_safetensors(tmp_path / "overlay", {HEAD: base.pop(HEAD)})
     write_safetensors(folder, base, model.hf_config())
     assert "lacks" not in load(folder, "--overlay", overlay, "--layout", "meta").outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("scheme", "kept"), [(Fp8("channel"), "weight_scale"), (Gptq(), "scales")], ids=str
+)
+def test_new_quantised_values_need_their_own_scales(folder, tmp_path, load, scheme, kept):
+    base = quantized(QUANTIZED.hf_tensors(), scheme)
+    tripled = quantized({name: 3 * t for name, t in QUANTIZED.hf_tensors().items()}, scheme)
+    module = {name: tensor for name, tensor in tripled.items() if name.startswith(QUERY)}
+    whole = write_safetensors(tmp_path / "whole", module)
+    write_quantized(folder, scheme)
+    assert_ranks_hold(load(folder, "--overlay", whole).ranks, [base | module])
+    del module[f"{QUERY}.{kept}"]
+    part = write_safetensors(tmp_path / "part", module)
+    try_load(folder, "--overlay", part).failed(2, f"{QUERY}.{kept}", "would no longer fit")
+
+
+def test_an_overlay_that_changes_nothing_gets_a_warning(folder, tmp_path, load):
+    write_hf(folder, Llama())
+    norm = Llama().hf_tensors()[NORM]
+    astray = write_safetensors(tmp_path / "astray", {f"base_model.model.{NORM}": norm})
+    assert "changes no weight" in load(folder, "--overlay", astray).outcome.stderr
+    fitting = write_safetensors(tmp_path / "fitting", {NORM: norm})
+    assert "changes no weight" not in load(folder, "--overlay", fitting).outcome.stderr

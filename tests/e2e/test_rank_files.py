@@ -72,6 +72,22 @@ def test_vllm_state_with_files_missing(folder, lost, word):
     run("inspect", folder).failed(1, word)
 
 
+@pytest.mark.parametrize(("module", "by_channel"), [("up_proj", False), ("down_proj", True)])
+def test_shards_with_scales_of_their_own_are_refused(load, folder, module, by_channel):
+    model, weight = Llama(layers=1), f"model.layers.0.mlp.{module}.weight"
+    shards = slices(model.hf_tensors(), model, 2)
+    scale = torch.rand(len(shards[0][weight]), 1) if by_channel else torch.rand(1)
+    for shard in shards:
+        shard[weight] = shard[weight].to(torch.float8_e4m3fn)
+        shard[f"{weight}_scale"] = scale.clone()
+    files = {f"model{rank}-mp2": shard for rank, shard in enumerate(shards)}
+    assert_ranks_hold(load(write_files(folder, model.hf_config(), files), ranks=2).ranks, shards)
+
+    shards[1][f"{weight}_scale"][-1] *= 2
+    write_files(folder, model.hf_config(), files)
+    try_load(folder, ranks=2).failed(1, "model1-mp2", f"{weight}_scale", "quantised alone")
+
+
 DEEPSEEK = {
     "vocab_size": 32,
     "dim": 16,

@@ -87,6 +87,16 @@ def test_a_bad_path_is_refused_before_the_load(tmp_path, option, path):
     try_load(tmp_path / "no checkpoint", option, tmp_path / path).failed(2, option, "cannot write")
 
 
+@pytest.mark.parametrize("option", ["--trace", "--report"])
+def test_no_file_of_a_checkpoint_is_overwritten(source, tmp_path, option):
+    weights, out = next(source.glob("*.safetensors")), tmp_path / "out"
+    before = weights.read_bytes()
+    for path in [weights, source / "config.json", out / "config.json", out / "tpload.json"]:
+        try_load(source, "--save", out, option, path).failed(2, option, "checkpoint's own file")
+    assert weights.read_bytes() == before
+    try_load(source, option, source / "run.json").succeeded()
+
+
 def test_the_rank_that_holds_up_the_others_is_named(source, tmp_path):
     # The others wait for it in the exchange, so all three end at the same time.
     path = tmp_path / "report.json"

@@ -62,12 +62,10 @@ std::string measure_planning(const std::string& path, const Mesh& mesh, bool exp
 
   start_meter();
   const std::vector<Pass> passes = passes_of(placement);
-  const Plan plan = make_plan({.mesh = mesh,
-                               .demands = passes.front().demands(checkpoint, placement),
-                               .files = std::vector<FileTraits>(checkpoint.files.size()),
-                               .budget = StagingBudget::divide(options.staging, mesh.dp, false),
-                               .stage_everything = true},
-                              mesh.size() - 1);
+  const PlanRequest blank =
+      blank_request(options, mesh, std::vector<FileTraits>(checkpoint.files.size()), false);
+  const Plan plan =
+      make_plan(passes.front().request(blank, checkpoint, placement), mesh.size() - 1);
   const Cost planning = read_meter();
   return cat(R"({"place": )", cost_json(placing), R"(, "plan": )", cost_json(planning), '}');
 }

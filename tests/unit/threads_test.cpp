@@ -150,6 +150,22 @@ TEST_F(ThreadedLoad, ACastThatOverflowsEndsEveryRank) {
   EXPECT_THAT(run_thread_ranks(4, 300, load), Each(HasSubstr("float16")));
 }
 
+TEST_F(ThreadedLoad, AFileThatChangesBetweenTwoParsesIsRefused) {
+  LocalStorage local;
+  const auto errors = run_thread_ranks(1, 300, [&](Job& job) {
+    JobStorage shared(job, folder.path());
+    for (Storage* storage : std::initializer_list<Storage*>{&local, &shared}) {
+      const auto parse = [&] { storage->parse(file, [](const File&) { return ""; }); };
+      parse();
+      std::ofstream(file, std::ios::app) << ' ';
+      parse();
+      SourceFiles files({{storage->locate(file), Access::cached}});
+      EXPECT_THAT([&] { files.open(0); }, testing::ThrowsMessage<Error>(HasSubstr("changed")));
+    }
+  });
+  EXPECT_THAT(errors, Each(""));
+}
+
 TEST_F(ThreadedLoad, AFileCutShortEndsEveryRank) {
   const auto errors = run_thread_ranks(2, 300, [&](Job& job) {
     Loader loader(job, folder.path(), options);

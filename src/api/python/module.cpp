@@ -6,7 +6,7 @@
 #include "api/mapped.h"
 #include "api/python/conversions.h"
 #include "api/python/group_peers.h"
-#include "formats/open_catalog.h"
+#include "formats/checkpoint_path.h"
 #include "job/launcher.h"
 #include "job/runtimes.h"
 #include "load/inspection.h"
@@ -14,6 +14,9 @@
 
 namespace tpload {
 namespace {
+
+/// Only after a failure may a peer be gone for good. The GIL guards it.
+int unsuccessful_jobs = 0;
 
 /// Under torchrun, a process that has made no group is on its own.
 std::unique_ptr<Peers> connect_launcher(double timeout) {
@@ -23,6 +26,7 @@ std::unique_ptr<Peers> connect_launcher(double timeout) {
 
 void run(const py::object& link, bool use_launcher, double timeout, const py::object& on_progress,
          const py::object& work) {
+  ++unsuccessful_jobs;
   std::unique_ptr<Peers> peers;
   if (!link.is_none()) peers = connect_group(link);
   if (use_launcher) peers = connect_launcher(timeout);
@@ -33,11 +37,17 @@ void run(const py::object& link, bool use_launcher, double timeout, const py::ob
     Job job(std::move(peers), timeout, {tell_progress});
     job.run([&] { in_python([&] { work(py::cast(&job, py::return_value_policy::reference)); }); });
   });
+  --unsuccessful_jobs;
 }
 
 void end_mpi() {
   const Launcher launcher = detect_launcher();
-  if (launcher.size > 1 && launcher.offers_mpi()) load_mpi_runtime().finalize();
+  if (launcher.size == 1 || !launcher.offers_mpi()) return;
+  if (unsuccessful_jobs > 0) {
+    load_mpi_runtime().finalize();
+  } else {
+    load_mpi_runtime().finalize_regardless();
+  }
 }
 
 Loaded load(Job& job, const std::string& path, const Settings& settings) {

@@ -1,0 +1,74 @@
+#include "checkpoint/copies.h"
+
+#include "checkpoint/quantization.h"
+#include "core/errors.h"
+#include "core/wire.h"
+#include "device/copy.h"
+
+namespace tpload {
+namespace {
+
+std::uint64_t hash_elements(const File& file, const View& stored) {
+  std::string hashes;
+  for_each_window(View::dense(stored.box, stored.dtype), kMiB, [&](const View& band) {
+    std::string elements(band.bytes(), '\0');
+    const Memory dense{reinterpret_cast<std::byte*>(elements.data()),
+                       View::dense(band.box, band.dtype)};
+    for_each_window(stored.narrowed(band.box), kMiB, [&](View window) {
+      std::string bytes = file.read(window.byte_range());
+      window.offset = 0;
+      copy_elements({reinterpret_cast<std::byte*>(bytes.data()), window},
+                    dense.narrowed(window.box));
+    });
+    hashes += to_wire(hash_bytes(elements));
+  });
+  return hash_bytes(hashes);
+}
+
+}  // namespace
+
+std::vector<std::uint64_t> hash_pieces(Storage& storage, const std::vector<SourceFile>& files,
+                                       const std::vector<Piece>& pieces) {
+  std::map<int, std::vector<std::size_t>> by_file;
+  for (std::size_t i = 0; i < pieces.size(); ++i) by_file[pieces[i].file].push_back(i);
+  std::vector<std::uint64_t> hashes(pieces.size());
+  for (const auto& entry : by_file) {
+    const std::vector<std::size_t>& indices = entry.second;
+    const std::string found = storage.parse(files[entry.first].path, [&](const File& file) {
+      WireWriter writer;
+      for (const std::size_t i : indices) writer(hash_elements(file, pieces[i].view));
+      return writer.take();
+    });
+    WireReader reader(found);
+    for (const std::size_t i : indices) reader(hashes[i]);
+  }
+  return hashes;
+}
+
+void require_equal_scales(Storage& storage, const Checkpoint& checkpoint) {
+  std::vector<Piece> pairs;
+  std::vector<const std::string*> names;
+  for (const LogicalTensor& tensor : checkpoint.tensors) {
+    if (tensor.spare_copies.empty() || tensor.split || !tensor.is_quantized_part ||
+        !split_companion_name(tensor.name))
+      continue;
+    for (const Piece& spare : tensor.spare_copies) {
+      for (const Piece& loaded : tensor.pieces) {
+        const auto common = intersect(loaded.view.box, spare.view.box);
+        if (!common) continue;
+        pairs.push_back({loaded.file, loaded.view.narrowed(*common)});
+        pairs.push_back({spare.file, spare.view.narrowed(*common)});
+        names.push_back(&tensor.name);
+      }
+    }
+  }
+  const std::vector<std::uint64_t> hashes = hash_pieces(storage, checkpoint.files, pairs);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (hashes[2 * i] == hashes[2 * i + 1]) continue;
+    throw failure(printable(checkpoint.files[pairs[2 * i + 1].file].path), ": tensor ",
+                  in_quotes(*names[i]), " is not the first shard's, so the shards were each ",
+                  "quantised alone; load the unquantised model, or one that was quantised whole");
+  }
+}
+
+}  // namespace tpload

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+
+// Where headers cannot tell whether the shards each hold the same tensor, its values are read.
+
+namespace tpload {
+
+/// For each piece, a hash of its elements, whatever their order in the file. None is composed.
+std::vector<std::uint64_t> hash_pieces(Storage& storage, const std::vector<SourceFile>& files,
+                                       const std::vector<Piece>& pieces);
+
+/// Shards that were each quantised alone have scales of their own, which no join can keep.
+void require_equal_scales(Storage& storage, const Checkpoint& checkpoint);
+
+}  // namespace tpload
