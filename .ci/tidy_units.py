@@ -1,7 +1,7 @@
 """Prints clang-tidy's arguments for each of its runs, a line for each, the longest runs first.
 
-A run spends most of its time in the standard headers, so the core's parts share two runs. Names in
-anonymous namespaces must therefore differ within each group.
+A run spends much of its time parsing the standard headers, so the core's parts share two runs.
+Names in anonymous namespaces must therefore differ within each group.
 """
 
 import json

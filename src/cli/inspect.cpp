@@ -34,6 +34,7 @@ Table tensor_table(const Checkpoint& checkpoint) {
   std::map<std::vector<std::string>, std::pair<std::size_t, int>> row_and_count;
   for (const LogicalTensor& tensor : checkpoint.tensors) {
     std::vector<std::string> ties;
+    ties.reserve(tensor.ties.size());
     for (const auto& tie : tensor.ties) ties.push_back(printable(tie.name));
     const std::vector<std::string> row{printable(without_numbers(tensor.name)),
                                        "",

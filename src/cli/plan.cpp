@@ -92,6 +92,7 @@ void add_fused_orders(const Checkpoint& checkpoint, Table& table) {
   if (const auto layout = layouts.find(checkpoint.layout); layout != layouts.end()) {
     for (const LayoutSpec::Entry& entry : layout->second.entries) {
       std::vector<std::string> parts;
+      parts.reserve(entry.sources.size());
       for (const NamePattern& source : entry.sources) parts.push_back(module_in(source));
       show(join(entry.name.components(), "."), parts, entry.interleaved);
     }

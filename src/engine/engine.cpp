@@ -65,6 +65,7 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
       start_reads(plan_.direct_reads, nullptr, WorkerPool::Priority::background);
   prepare_device();
   std::vector<Memory> padding;
+  padding.reserve(plan_.padding.size());
   for (const auto& [slot, box] : plan_.padding)
     padding.push_back(targets_[slot].memory.narrowed(box));
   const PendingPtr zeroing = parts_.device.zero(std::move(padding));

@@ -24,7 +24,7 @@ const PyValue& small_object(const PyValue& object) {
   if (fields != nullptr && fields->items.size() > 2 * kMostFields) {
     throw over_limit(kMostFields, "fields in an object");
   }
-  return object;
+  return object;  // NOLINT(bugprone-return-const-ref-from-parameter): the pickle owns it.
 }
 
 /// A saved tensor, and the keys of the dicts that it was nested in.

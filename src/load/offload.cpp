@@ -49,6 +49,7 @@ class TensorFile {
 
   void write(const Memory& band) {
     file().write(whole_.narrowed(band.view.box).offset, band.data(), band.view.bytes());
+    // NOLINTNEXTLINE(bugprone-assignment-in-if-condition): one atomic step, so one thread finishes.
     if ((bytes_left_ -= band.view.bytes()) == 0) finish();
   }
 

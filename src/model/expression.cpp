@@ -111,7 +111,7 @@ class Evaluator {
       return value;
     }
     if (accept("'")) {
-      const std::string text(rest_.substr(0, rest_.find('\'')));
+      std::string text(rest_.substr(0, rest_.find('\'')));
       rest_.remove_prefix(text.size());
       require("'");
       return text;

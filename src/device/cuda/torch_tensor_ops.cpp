@@ -66,7 +66,7 @@ int enter_device(int device) {
 void leave_device(int previous) noexcept {
   try {
     if (c10::cuda::MaybeSetDevice(torch_index(previous)) == cudaSuccess) return;
-  } catch (const std::exception&) {
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // Only a broken driver fails here, and the next call to it will say so.
   }
   cudaGetLastError();
