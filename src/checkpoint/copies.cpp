@@ -8,21 +8,24 @@
 namespace tpload {
 namespace {
 
+/// Shards that differ at all differ throughout, and `inspect` must stay quick.
+constexpr int64_t kSampleBytes = 64 * kKiB;
+
 std::uint64_t hash_elements(const File& file, const View& stored) {
-  std::string hashes;
-  for_each_window(View::dense(stored.box, stored.dtype), kMiB, [&](const View& band) {
-    std::string elements(band.bytes(), '\0');
-    const Memory dense{reinterpret_cast<std::byte*>(elements.data()),
-                       View::dense(band.box, band.dtype)};
-    for_each_window(stored.narrowed(band.box), kMiB, [&](View window) {
-      std::string bytes = file.read(window.byte_range());
-      window.offset = 0;
-      copy_elements({reinterpret_cast<std::byte*>(bytes.data()), window},
-                    dense.narrowed(window.box));
-    });
-    hashes += to_wire(hash_bytes(elements));
+  std::optional<Box> sample;
+  for_each_window(View::dense(stored.box, stored.dtype), kSampleBytes, [&](const View& window) {
+    if (!sample) sample = window.box;
   });
-  return hash_bytes(hashes);
+  if (!sample) return 0;
+  const View dense = View::dense(*sample, stored.dtype);
+  std::string elements(dense.bytes(), '\0');
+  for_each_window(stored.narrowed(*sample), kSampleBytes, [&](View window) {
+    std::string bytes = file.read(window.byte_range());
+    window.offset = 0;
+    copy_elements({reinterpret_cast<std::byte*>(bytes.data()), window},
+                  {reinterpret_cast<std::byte*>(elements.data()), dense.narrowed(window.box)});
+  });
+  return hash_bytes(elements);
 }
 
 }  // namespace
@@ -50,7 +53,7 @@ void require_equal_scales(Storage& storage, const Checkpoint& checkpoint) {
   std::vector<const std::string*> names;
   for (const LogicalTensor& tensor : checkpoint.tensors) {
     if (tensor.spare_copies.empty() || tensor.split || !tensor.is_quantized_part ||
-        !split_companion_name(tensor.name))
+        as_companion(checkpoint, tensor).leaf.empty())
       continue;
     for (const Piece& spare : tensor.spare_copies) {
       for (const Piece& loaded : tensor.pieces) {

@@ -6,7 +6,8 @@
 
 namespace tpload {
 
-/// For each piece, a hash of its elements, whatever their order in the file. None is composed.
+/// For each piece, a hash of its first elements, whatever their order in the file. None is
+/// composed.
 std::vector<std::uint64_t> hash_pieces(Storage& storage, const std::vector<SourceFile>& files,
                                        const std::vector<Piece>& pieces);
 

@@ -65,21 +65,20 @@ void require_same_rules(const Model& base, const Model& top) {
 }
 
 /// New quantised values need their own scales and zero points. Those of activations may stay.
-void require_own_companions(const std::vector<LogicalTensor>& tensors, int first_new_file) {
+void require_own_companions(const Checkpoint& checkpoint, int first_new_file) {
   const auto is_new = [&](const LogicalTensor& tensor) {
     return !tensor.pieces.empty() && tensor.pieces.front().file >= first_new_file;
   };
   std::unordered_set<std::string> requantized;
-  for (const LogicalTensor& tensor : tensors) {
-    if (!is_new(tensor) || is_castable(tensor.dtype)) continue;
-    const auto companion = split_companion_name(tensor.name);
-    requantized.insert(without_wrappers(companion ? companion->weight : tensor.name));
+  for (const LogicalTensor& tensor : checkpoint.tensors) {
+    if (is_new(tensor) && !is_castable(tensor.dtype))
+      requantized.insert(as_companion(checkpoint, tensor).weight);
   }
   if (requantized.empty()) return;
-  for (const LogicalTensor& tensor : tensors) {
-    const auto companion = split_companion_name(tensor.name);
-    if (is_new(tensor) || !companion || companion->scales_activations() ||
-        !requantized.contains(without_wrappers(companion->weight)))
+  for (const LogicalTensor& tensor : checkpoint.tensors) {
+    const auto [weight, leaf] = as_companion(checkpoint, tensor);
+    const bool scales_activations = leaf.ends_with("_scale") && !leaf.starts_with("weight");
+    if (is_new(tensor) || leaf.empty() || scales_activations || !requantized.contains(weight))
       continue;
     throw refusal("it replaces a quantised weight, but not ", in_quotes(tensor.name),
                   ", which would no longer fit; add that tensor to it");
@@ -185,7 +184,7 @@ void apply_overlay(Checkpoint& base, Checkpoint top, bool is_diff) {
     within([&] { return "tensor " + in_quotes(tensor.name); },
            [&] { overlayer.apply(tensor, is_diff); });
   }
-  require_own_companions(base.tensors, first_file);
+  require_own_companions(base, first_file);
   overlayer.list_missing();
   // As unsigned, the -1 of a tensor without a rule comes last.
   std::ranges::stable_sort(base.tensors, {}, [](const LogicalTensor& tensor) {

@@ -245,6 +245,16 @@ std::optional<CompanionName> split_companion_name(const std::string& name) {
   return std::nullopt;
 }
 
+CompanionName as_companion(const Checkpoint& checkpoint, const LogicalTensor& tensor) {
+  const std::string name =
+      tensor.rule < 0 ? without_wrappers(tensor.name) : checkpoint.model->tensors[tensor.rule].name;
+  if (auto known = split_companion_name(name)) return std::move(*known);
+  const std::string_view module = module_of(name);
+  const std::string leaf = name.substr(module.size());
+  if (!leaf.starts_with(cat(kWeightLeaf, '_'))) return {name, ""};
+  return {cat(module, kWeightLeaf), leaf};
+}
+
 void add_companions(Model& model, const ModelConfig& config,
                     const std::vector<StoredCompanion>& companions) {
   // A fused weight's companion is listed once for each of the weight's stretches.

@@ -15,11 +15,13 @@ struct CompanionName {
 
   /// The companion's name if its weight had another.
   std::string beside(const std::string& weight_name) const;
-
-  bool scales_activations() const { return leaf.ends_with("_scale") && leaf != "weight_scale"; }
 };
 
 std::optional<CompanionName> split_companion_name(const std::string& name);
+
+/// The same for a checkpoint's tensor, whatever its layout calls it. It also knows the companions
+/// of other schemes by their form, such as "a.weight_packed". A weight itself has an empty leaf.
+CompanionName as_companion(const Checkpoint& checkpoint, const LogicalTensor& tensor);
 
 /// A companion that the checkpoint holds for one of the model's tensors.
 struct StoredCompanion {

@@ -6,6 +6,7 @@
 
 #include "core/errors.h"
 #include "formats/checkpoint_path.h"
+#include "formats/manifest.h"
 #include "formats/weight_sets.h"
 #include "io/drafts.h"
 #include "io/output_file.h"
@@ -38,13 +39,21 @@ std::string real_folder(const std::string& path) {
   return std::filesystem::weakly_canonical(absolute, ignored) / "";
 }
 
+/// Weights are known by their names anywhere; a config or a manifest only in a checkpoint's folder.
+bool is_checkpoints_file(const std::string& path, const std::vector<std::string>& checkpoints) {
+  const std::string name = name_of(path);
+  if (is_part_of_a_set(name) && name != kManifestName) return true;
+  if (name != kManifestName && !travels_with_weights(name)) return false;
+  return std::ranges::any_of(checkpoints, [&](const std::string& checkpoint) {
+    return !checkpoint.empty() && real_folder(checkpoint) == real_folder(folder_of(path));
+  });
+}
+
 void require_no_checkpoints_file(const char* option, const std::string& path,
                                  const std::vector<std::string>& checkpoints) {
-  const std::string name = name_of(path);
-  if (!is_part_of_a_set(name) && !travels_with_weights(name)) return;
-  for (const std::string& checkpoint : checkpoints) {
-    if (checkpoint.empty() || !real_folder(folder_of(path)).starts_with(real_folder(checkpoint)))
-      continue;
+  std::error_code ignored;
+  if (is_checkpoints_file(path, checkpoints) ||
+      is_checkpoints_file(std::filesystem::canonical(path, ignored), checkpoints)) {
     throw refusal(option, ' ', printable(path),
                   ": that is the name of a checkpoint's own file; choose another");
   }

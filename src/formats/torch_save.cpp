@@ -87,6 +87,19 @@ void read_plain_form(const File& file, Range extent, std::string_view head,
   });
 }
 
+/// Away from its folders, such a file would pass for a whole model: its stage's layers count from
+/// 0.
+void reject_megatron_part(const PyValue& saved) {
+  const PyValue* args = saved.find("args");
+  if (args == nullptr || saved.find("checkpoint_version") == nullptr) return;
+  for (const char* kind : {"tensor", "pipeline", "expert"}) {
+    const PyValue* size = args->find(cat(kind, "_model_parallel_size"));
+    if (size == nullptr || size->real() <= 1) continue;
+    throw failure("is one rank's part of a Megatron checkpoint; pass the folder that holds all ",
+                  "the mp_rank folders");
+  }
+}
+
 }  // namespace
 
 bool looks_like_torch_save(std::string_view start) {
@@ -118,6 +131,7 @@ void visit_torch_save(const File& file, Range extent, const SavedVisitor& visit)
 FileContents read_torch_save(const File& file, Range extent) {
   FileContents contents;
   visit_torch_save(file, extent, [&](const PyValue& saved, const StorageFinder& find_storage) {
+    reject_megatron_part(saved);
     contents = read_state_dict(saved, find_storage);
   });
   return contents;

@@ -9,6 +9,7 @@ import torch
 from support.bits import assert_ranks_hold
 from support.command import run
 from support.inspection import facts_of
+from support.loading import try_load
 from support.megatron import (
     as_legacy,
     llama_args,
@@ -83,6 +84,13 @@ def test_any_path_within_names_the_whole_step(folder, step, inner):
 def test_a_path_that_hides_the_rank_folder_names_the_whole_step(step, monkeypatch, path):
     monkeypatch.chdir(step / "mp_rank_01_000")
     assert len(facts_of(path)["files"]) == 4
+
+
+def test_one_ranks_file_never_passes_for_a_model(folder, step, tmp_path):
+    (tmp_path / "link").symlink_to(step / "mp_rank_00_001")
+    try_load(folder, "--overlay", tmp_path / "link").failed(1, "one rank's part")
+    copy = shutil.copy(step / "mp_rank_00_001" / "model_optim_rng.pt", tmp_path / "copy.pt")
+    run("inspect", copy).failed(1, "copy.pt", "one rank's part")
 
 
 def test_tracker_chooses_the_step(folder, step):

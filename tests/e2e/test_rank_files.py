@@ -143,6 +143,22 @@ def write_deepseek(folder, tp):
     return write_files(folder, DEEPSEEK, files)
 
 
+def test_deepseeks_own_name_for_a_scale_is_guarded_too(folder, tmp_path):
+    weight, scale = "layers.0.attn.wo.weight", "layers.0.attn.wo.scale"
+
+    def write(*scales):
+        files = {}
+        for rank, value in enumerate(scales):
+            state = files[f"model{rank}-mp2"] = deepseek_state(rank, 2)
+            state |= {weight: state[weight].to(torch.float8_e4m3fn), scale: torch.tensor([value])}
+        return write_files(folder, DEEPSEEK, files)
+
+    try_load(write(1.0, 2.0)).failed(1, scale, "quantised alone")
+    new = {weight: torch.ones(16, 16).to(torch.float8_e4m3fn)}
+    overlay = write_files(tmp_path / "overlay", DEEPSEEK, {"model": new})
+    try_load(write(1.0, 1.0), "--overlay", overlay).failed(2, scale, "would no longer fit")
+
+
 @pytest.mark.parametrize("options", [[], ["--expert-parallel"]], ids=["split", "whole"])
 def test_experts_over_four_files_load_on_two_ranks(load, folder, options):
     loaded = load(write_deepseek(folder, 4), *options, ranks=2)

@@ -91,7 +91,8 @@ def test_a_bad_path_is_refused_before_the_load(tmp_path, option, path):
 def test_no_file_of_a_checkpoint_is_overwritten(source, tmp_path, option):
     weights, out = next(source.glob("*.safetensors")), tmp_path / "out"
     before = weights.read_bytes()
-    for path in [weights, source / "config.json", out / "config.json", out / "tpload.json"]:
+    (link := tmp_path / "link.json").symlink_to(weights)
+    for path in [weights, link, source / "config.json", out / "config.json", out / "tpload.json"]:
         try_load(source, "--save", out, option, path).failed(2, option, "checkpoint's own file")
     assert weights.read_bytes() == before
     try_load(source, option, source / "run.json").succeeded()

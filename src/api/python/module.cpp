@@ -3,6 +3,8 @@
 #include <pybind11/stl.h>
 #include <tpload/plan.h>
 
+#include <atomic>
+
 #include "api/mapped.h"
 #include "api/python/conversions.h"
 #include "api/python/group_peers.h"
@@ -15,8 +17,8 @@
 namespace tpload {
 namespace {
 
-/// Only after a failure may a peer be gone for good. The GIL guards it.
-int unsuccessful_jobs = 0;
+/// Only after a failure may a peer be gone for good.
+std::atomic<int> unsuccessful_jobs = 0;
 
 /// Under torchrun, a process that has made no group is on its own.
 std::unique_ptr<Peers> connect_launcher(double timeout) {
