@@ -46,6 +46,8 @@ int run_as_job(const Command& command, const std::function<void(Job&)>& work) {
     Job job(std::move(peers), timeout, std::move(hooks));
     job.run([&] { work(job); });
   } catch (const Error& error) {
+    // It has been told. mpirun may crash or hang if ranks die in MPI_Finalize, so none is hurried.
+    watchdog.end_soon(exit_status(error), false);
     if (uses_mpi) load_mpi_runtime().finalize();
     return exit_status(error);
   }

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,7 +75,8 @@ def run(
     return execute(command, os.environ, deadline, stderr=stderr)
 
 
-def execute(command, environment, deadline, stderr=subprocess.PIPE, cwd=None):
+def execute(command, environment, deadline, stderr=subprocess.PIPE, cwd=None, meanwhile=None):
+    """`meanwhile` gets the process, on a thread of its own."""
     # Jobs that start together race to make and remove Open MPI's folder, unless each has its own.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         process = subprocess.Popen(
@@ -86,6 +88,8 @@ def execute(command, environment, deadline, stderr=subprocess.PIPE, cwd=None):
             stderr=stderr,
             start_new_session=True,
         )
+        if meanwhile:
+            threading.Thread(target=meanwhile, args=(process,), daemon=True).start()
         try:
             output, errors = process.communicate(timeout=deadline)
         except subprocess.TimeoutExpired as expired:

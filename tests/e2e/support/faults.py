@@ -5,7 +5,6 @@ import re
 import signal
 import socket
 import tempfile
-import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -94,14 +93,27 @@ def wait_until_gone(logs):
     wait_for(lambda: all(process_state(pid) in (None, "Z") for pid in pids), f"the end of {pids}")
 
 
-def resume_when_stopped(log_paths, seconds):
-    def pids():
-        return [RankLog.read(path).pid for path in log_paths]
+def attend(launcher, log_paths, resume_after):
+    """Resumes a job whose ranks have all stopped, and ends a launcher that outlives them all."""
+    while launcher.returncode is None:
+        time.sleep(0.5)
+        pids = [RankLog.read(path).pid for path in log_paths]
+        states = {process_state(pid) if pid else "not started" for pid in pids}
+        if resume_after and states == {"T"}:
+            time.sleep(resume_after)
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
+        elif states <= {None, "Z"}:
+            time.sleep(10)
+            launcher.kill()
 
-    wait_for(lambda: all(process_state(pid) == "T" for pid in pids()), "all ranks to stop")
-    time.sleep(seconds)
-    for pid in pids():
-        os.kill(pid, signal.SIGCONT)
+
+def status_told_by_mpirun(outcome):
+    """Open MPI 4.1's may crash or hang on its way out, if ranks died in MPI_Init or _Finalize."""
+    if told := re.search(r"Exit code: +(\d+)", outcome.stderr):
+        return int(told[1])
+    told = re.search(r"exited\s+on\s+signal\s+(\d+)", outcome.stderr)
+    return 128 + int(told[1]) if told else outcome.status
 
 
 def inject(
@@ -121,16 +133,17 @@ def inject(
                 command += ["--mca", "odls_base_sigkill_timeout", 1]
             environment = device.rank_environment(rank, ranks) | counting
             command += rank_command(arguments, source, path, by_rank.get(rank), environment)
-        if resume_after:
-            threading.Thread(target=resume_when_stopped, args=(paths, resume_after)).start()
-        outcome = execute(command, os.environ, deadline=180 if device.real_gpus else 60)
+        outcome = execute(
+            command,
+            os.environ,
+            deadline=180 if device.real_gpus else 60,
+            meanwhile=lambda launcher: attend(launcher, paths, resume_after),
+        )
         ended_at = time.monotonic()
         logs = [RankLog.read(path) for path in paths]
     wait_until_gone(logs)
-    # Open MPI 4.1's mpirun may crash on its way out, if it ended ranks that were in MPI_Finalize.
-    told = re.search(r"Exit code: +(\d+)", outcome.stderr)
-    if outcome.status < 0 and "PMIx_server_finalize" in outcome.stderr and told:
-        outcome.status = int(told[1])
+    if ranks > 1 and outcome.status < 0:
+        outcome.status = status_told_by_mpirun(outcome)
     times = [logs[rank].fired_at for rank in by_rank]
     fired = bool(times) and None not in times
     return Trial(outcome, logs, fired, ended_at - max(times) if fired else None)
