@@ -15,6 +15,7 @@ from typing import Any
 
 from checkpoints import write_checkpoint
 from models import LLAMA_1B, TINY
+from page_cache import cache_state
 from priming import primed
 from results import MIB, verdict
 
@@ -57,14 +58,16 @@ class Bench:
         return float(self.report()["seconds"] + self.report()["phases"].get("verify", 0))
 
     def medians(self, source: Path, contenders: dict[str, Callable[[], float]]) -> list[float]:
-        """Runs them in turn, each with a clean disk and equally ready memory."""
+        """Runs them in turn, each with a clean disk, a warm cache and equally ready memory."""
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        for repeat in range(self.repeats):
-            for name in reversed(contenders) if repeat % 2 else contenders:
-                shutil.rmtree(self.out, ignore_errors=True)
-                os.sync()
-                with primed(source, self.primed_bytes):
-                    times[name].append(contenders[name]())
+        with cache_state(source, cold=False) as restore_cache:
+            for repeat in range(self.repeats):
+                for name in reversed(contenders) if repeat % 2 else contenders:
+                    shutil.rmtree(self.out, ignore_errors=True)
+                    os.sync()
+                    restore_cache()
+                    with primed(source, self.primed_bytes):
+                        times[name].append(contenders[name]())
         for name, series in times.items():
             print(
                 f"{name:32} median {statistics.median(series):.3f} s "
