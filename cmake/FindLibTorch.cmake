@@ -4,7 +4,7 @@
 # torch folder), then in the torch wheel of Python_EXECUTABLE or python3.
 #
 # Sets LibTorch_FOUND, LibTorch_VERSION, LibTorch_INCLUDE_DIR and LibTorch_LIBRARY_DIR, and defines
-# LibTorch::LibTorch and, for a CUDA build of torch, LibTorch::CUDA.
+# LibTorch::LibTorch.
 
 function(_libtorch_find_wheel result)
   set(python "${Python_EXECUTABLE}")
@@ -74,10 +74,4 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
   target_link_libraries(LibTorch::LibTorch INTERFACE
     -Wl,--push-state,--no-as-needed "${LibTorch_LIBRARY}" -Wl,--pop-state
     "${LibTorch_LIBRARY_DIR}/libtorch_cpu.so" "${LibTorch_LIBRARY_DIR}/libc10.so")
-
-  if(EXISTS "${LibTorch_LIBRARY_DIR}/libtorch_cuda.so")
-    add_library(LibTorch::CUDA INTERFACE IMPORTED)
-    target_link_libraries(LibTorch::CUDA INTERFACE LibTorch::LibTorch
-      "${LibTorch_LIBRARY_DIR}/libtorch_cuda.so" "${LibTorch_LIBRARY_DIR}/libc10_cuda.so")
-  endif()
 endif()

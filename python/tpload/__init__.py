@@ -4,7 +4,7 @@ Importing this package does not import torch, so `inspect` and `plan` start at o
 """
 
 from tpload import _native
-from tpload._api import inspect, load, load_into, plan, save
+from tpload._api import disconnect, inspect, load, load_into, plan, save
 from tpload._errors import Error, RequestError
 from tpload._options import Options
 from tpload._results import Filled, Progress, Weights
@@ -17,6 +17,7 @@ __all__ = [
     "Progress",
     "RequestError",
     "Weights",
+    "disconnect",
     "inspect",
     "load",
     "load_into",

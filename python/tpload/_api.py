@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -94,6 +95,15 @@ def save(
         job.save(weights._origin, slots, os.fsencode(folder), settings, bool(force))
 
     run_job(work, group, timeout, on_progress)
+
+
+@atexit.register
+def disconnect() -> None:
+    """Ends the NCCL communicator that is kept between loads, and frees its GPU memory.
+
+    It is not collective. The next load that exchanges anything connects again.
+    """
+    _native.disconnect()
 
 
 def plan(checkpoint: StrPath, **options: Unpack[Options]) -> dict[str, Any]:

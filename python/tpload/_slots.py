@@ -62,9 +62,11 @@ def device_numbered(gpu: int) -> torch.device:
 
 def take_tensors(loaded: _native.Loaded) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
-    for names, dtype, shape, gpu, memory in loaded.take_tensors():
-        if memory is None:
-            tensor = torch.empty(shape, dtype=dtype_named(dtype), device=device_numbered(gpu))
+    for names, dtype, shape, memory in loaded.take_tensors():
+        if isinstance(memory, torch.Tensor):
+            tensor = memory
+        elif memory is None:
+            tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
         else:
             tensor = from_dlpack(memory).view(dtype_named(dtype)).view(shape).detach()
         tensors |= dict.fromkeys(names, tensor)

@@ -47,6 +47,7 @@ class LoaderMethods:
             layout="vllm",
             **self.load_config.model_loader_extra_config,
         )
+        tpload.disconnect()  # vLLM gives what is free now to its cache.
         if filled.missing:
             raise tpload.RequestError(f"the checkpoint lacks {', '.join(filled.missing)}")
 

@@ -60,15 +60,24 @@ class Filler {
   void allocate_missing_storage() {
     if (!request_.allocate) return;
     const DTypePolicy policy(source_.checkpoint(), source_.options());
+    std::vector<std::size_t> missing;
+    std::vector<TensorType> types;
     for_each_leader([&](std::size_t index, const Content& content) {
       Slot& slot = slots_[index];
       if (slot.storage) return;
       const DType chosen = policy.of(source_.checkpoint().tensors[content.tensor]);
       if (chosen != policy.model_dtype()) slot.dtype = chosen;
-      const Dims strides = View::dense(Box::whole(slot.shape), DType::uint8).strides;
-      slot.storage = {request_.allocate(index, slot.dtype, gpus_[kOwnGpu]), strides,
-                      gpus_[kOwnGpu]};
+      missing.push_back(index);
+      types.push_back({slot.dtype, slot.shape});
     });
+    const int gpu = gpus_[kOwnGpu];
+    if (gpu >= 0 && request_.caller.allocator != nullptr)
+      request_.caller.allocator->expect(gpu, types);
+    for (const std::size_t index : missing) {
+      Slot& slot = slots_[index];
+      const Dims strides = View::dense(Box::whole(slot.shape), DType::uint8).strides;
+      slot.storage = {request_.allocate(index, slot.dtype, gpu), strides, gpu};
+    }
   }
 
   int device_number(int gpu) {
@@ -109,6 +118,7 @@ class Filler {
           {key.tensor, &tensor.name, memory, !source_.options().allow_overflow});
     }
     if (request.demands.empty() || number >= std::ssize(gpus_)) return;
+    source_.mover().weigh_exchange(request);
     job.enter("load", bytes_to_read_ += job_bytes_to_read(request));
     const std::unique_ptr<Device> device = source_.open_device(gpus_[number]);
     if (number <= kOwnGpu) device_name_ = device->name();
@@ -151,7 +161,8 @@ Filled fill(Job& job, const std::string& path, Options options, FillRequest requ
     throw refusal("these tensors have their devices already; drop the device map and the budgets");
   }
   follow_devices(request.recipient.slots, options);
-  Source source(job, path, options, layout_of_model(job, options, request.recipient));
+  Source source(job, path, options, layout_of_model(job, options, request.recipient),
+                request.caller);
   return Filler(source, request).run();
 }
 

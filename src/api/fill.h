@@ -6,6 +6,7 @@
 
 #include "api/slot.h"
 #include "job/job.h"
+#include "load/caller.h"
 
 namespace tpload {
 
@@ -18,6 +19,8 @@ struct FillRequest {
 
   /// Keeps all the tensors alive. It is leaked if a failure leaves something writing to them.
   std::any owner;
+
+  Caller caller;
 };
 
 struct Filled {

@@ -25,8 +25,8 @@ void require_as_placed(const Slot& slot, const Placement& placement, int rank, s
 }  // namespace
 
 Mapped load_mapped(Job& job, const std::string& path, const Options& options,
-                   const Recipient& recipient) {
-  Loader loader(job, path, options, layout_of_model(job, options, recipient));
+                   const Recipient& recipient, const Caller& caller) {
+  Loader loader(job, path, options, layout_of_model(job, options, recipient), caller);
   Matching matching = match_slots(loader.source(), recipient);
   Mapped mapped{.missing = std::move(matching.missing),
                 .unexpected = std::move(matching.unexpected)};

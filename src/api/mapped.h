@@ -18,6 +18,6 @@ struct Mapped {
 
 /// Collective, inside `Job::run`.
 Mapped load_mapped(Job& job, const std::string& path, const Options& options,
-                   const Recipient& recipient);
+                   const Recipient& recipient, const Caller& caller);
 
 }  // namespace tpload

@@ -14,7 +14,8 @@ namespace {
 class OpenDevices {
  public:
   /// `stream` belongs to the GPU `own_gpu`.
-  OpenDevices(int own_gpu, void* stream) : own_gpu_(own_gpu), stream_(stream) {}
+  OpenDevices(GpuAllocator* allocator, int own_gpu, void* stream)
+      : allocator_(allocator), own_gpu_(own_gpu), stream_(stream) {}
 
   Device& of(int gpu) {
     std::unique_ptr<Device>& device = devices_[gpu];
@@ -22,12 +23,11 @@ class OpenDevices {
     if (gpu < 0) return *(device = make_host_device(pool_));
     const GpuSupport support = find_gpu_support();
     if (support.runtime == nullptr) throw refusal("a tensor is on a GPU, and ", support.why_not);
-    device = support.runtime->open(gpu, gpu == own_gpu_ ? stream_ : nullptr);
-    device->prepare({});  // The caller's kernels may still be writing.
-    return *device;
+    return *(device = support.runtime->open(gpu, allocator_, gpu == own_gpu_ ? stream_ : nullptr));
   }
 
  private:
+  GpuAllocator* allocator_;
   int own_gpu_;
   void* stream_;
   WorkerPool pool_{1};
@@ -67,12 +67,13 @@ const Slot& take_saved(SlotsByName& left, const LogicalTensor& tensor, const Ten
 }  // namespace
 
 void save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tensors,
-                  const std::string& path, const Options& options, bool force) {
+                  const std::string& path, const Options& options, bool force,
+                  const Caller& caller) {
   validate(options);
   require_same_ranks(job, origin);
   SlotsByName left;
   for (const Slot& slot : tensors) left.emplace(slot.name, &slot);
-  OpenDevices devices(origin.gpu, options.cuda_stream);
+  OpenDevices devices(caller.allocator, origin.gpu, options.cuda_stream);
   std::vector<HeldTensor> held;
   for (const std::size_t index : origin.held) {
     const TensorType type{origin.placement.tensors[index].dtype,

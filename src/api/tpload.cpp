@@ -1,4 +1,8 @@
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <tpload/tpload.h>
 
 #include "api/fill.h"
@@ -17,6 +21,46 @@ void run_job(const Ranks& ranks, const Options& options, const std::function<voi
   Job job(ranks ? connect_mpi(*ranks, usable_timeout(options.timeout)) : nullptr, options.timeout,
           {options.on_progress});
   job.run([&] { work(job); });
+}
+
+class TorchAllocator final : public GpuAllocator {
+ public:
+  std::optional<std::vector<Allocation>> allocate(int gpu,
+                                                  std::span<const TensorType> tensors) override {
+    std::vector<Allocation> allocations;
+    allocations.reserve(tensors.size());
+    try {
+      for (const auto& [dtype, shape] : tensors) {
+        const at::Tensor tensor =
+            at::empty(at::IntArrayRef(shape.begin(), shape.end()),
+                      at::TensorOptions(scalar_type(dtype)).device(named(gpu)));
+        allocations.push_back({static_cast<std::byte*>(tensor.data_ptr()), tensor});
+      }
+    } catch (const c10::OutOfMemoryError&) {
+      return std::nullopt;
+    }
+    return allocations;
+  }
+
+  Cache cache(int gpu) override {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    const auto stats = c10::getDeviceAllocator(at::kCUDA)->getDeviceStats(named(gpu).index());
+    constexpr auto kAll = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return {stats.reserved_bytes[kAll].current - stats.allocated_bytes[kAll].current,
+            stats.max_split_size <= 0};
+  }
+
+  void* current_stream(int gpu) override {
+    return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(named(gpu)).native_handle();
+  }
+
+ private:
+  static at::Device named(int gpu) { return {at::kCUDA, static_cast<at::DeviceIndex>(gpu)}; }
+};
+
+Caller cpp_caller() {
+  static TorchAllocator allocator;
+  return {&allocator};
 }
 
 at::Tensor as_tensor(const OwnedTensor& owned) {
@@ -69,7 +113,7 @@ std::vector<Slot> as_slots(const TensorMap& tensors) {
 Weights load_on(const Ranks& ranks, const std::string& path, const Options& options) {
   Weights weights;
   run_job(ranks, options, [&](Job& job) {
-    Loader loader(job, path, options);
+    Loader loader(job, path, options, {}, cpp_caller());
     Loaded loaded = load_weights(loader);
     for (const OwnedTensor& owned : loaded.tensors) {
       const at::Tensor tensor = as_tensor(owned);
@@ -86,7 +130,7 @@ Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::str
                     const Options& options, Match match) {
   Report report;
   run_job(ranks, options, [&](Job& job) {
-    FillRequest request{{as_slots(tensors), match == Match::exact}, nullptr, tensors};
+    FillRequest request{{as_slots(tensors), match == Match::exact}, nullptr, tensors, cpp_caller()};
     report = fill(job, path, options, std::move(request)).report;
   });
   // Autograd must learn of the write, as of any other that is made in place.
@@ -101,7 +145,7 @@ void save_on(const Ranks& ranks, const Weights& weights, const std::string& path
   run_job(ranks, options, [&](Job& job) {
     if (!weights.origin) throw refusal("only the weights that tpload::load returned can be saved");
     save_weights(job, *weights.origin, as_slots(weights.tensors), path, options,
-                 existing == Existing::replace);
+                 existing == Existing::replace, cpp_caller());
   });
 }
 

@@ -35,6 +35,7 @@ Loaded load_weights(Loader& loader);
 
 /// `tensors` are those of the load, by name, with any values; each is contiguous.
 void save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tensors,
-                  const std::string& path, const Options& options, bool force);
+                  const std::string& path, const Options& options, bool force,
+                  const Caller& caller);
 
 }  // namespace tpload

@@ -1,115 +1,29 @@
 #include "device/cast.h"
 
-#include <bit>
-#include <cmath>
 #include <cstring>
-#include <type_traits>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
+#include "device/cast_element.h"
+
 namespace tpload {
 namespace {
 
-using std::uint16_t;
-using std::uint32_t;
-
-constexpr uint32_t kMagnitude = 0x7fffffff;
-constexpr uint32_t kInfinity = 0x7f800000;
-
-/// The least fp32 magnitude that rounds to infinity in a narrower dtype.
-constexpr uint32_t overflow_bits(DType to) {
-  return to == DType::float16 ? 0x477ff000 : to == DType::bfloat16 ? 0x7f7f8000 : kInfinity;
-}
-
-/// NaN payloads are not kept. These are the ones that torch's vector kernels give.
-constexpr uint16_t bfloat16_nan(DType from) { return from == DType::float32 ? 0xffff : 0x7fc0; }
-
-template <class T>
-T load(const std::byte* source) {
-  T value;
-  std::memcpy(&value, source, sizeof value);
-  return value;
-}
-
-template <class T>
-void store(std::byte* target, T value) {
-  std::memcpy(target, &value, sizeof value);
-}
-
-uint32_t widen_half(uint32_t half) {
-  const uint32_t sign = (half & 0x8000U) << 16U;
-  const uint32_t rest = half & 0x7fffU;
-  if (rest >= 0x7c00) return sign | kInfinity | rest << 13U | (rest > 0x7c00 ? 0x400000U : 0U);
-  if (rest < 0x400) return sign | std::bit_cast<uint32_t>(static_cast<float>(rest) * 0x1p-24F);
-  return sign | ((rest << 13U) + (112U << 23U));
-}
-
-uint32_t shift_to_nearest_even(uint32_t value, uint32_t shift) {
-  return (value + (1U << (shift - 1)) - 1 + (value >> shift & 1U)) >> shift;
-}
-
-uint16_t narrow_to_half(uint32_t bits) {
-  const uint32_t magnitude = bits & kMagnitude;
-  const uint32_t exponent = magnitude >> 23U;
-  uint32_t half = 0;
-  if (magnitude > kInfinity) {
-    half = 0x7e00U | (magnitude >> 13U & 0x3ffU);
-  } else if (magnitude >= overflow_bits(DType::float16)) {
-    half = 0x7c00;
-  } else if (exponent > 112) {
-    half = shift_to_nearest_even(magnitude - (112U << 23U), 13);
-  } else if (exponent > 100) {
-    half = shift_to_nearest_even((magnitude & 0x7fffffU) | 0x800000U, 126 - exponent);
-  }
-  return static_cast<uint16_t>((bits >> 16U & 0x8000U) | half);
-}
-
-/// On the way to 16 bits, torch used to round twice and now rounds once. Rounding to odd first
-/// makes the second rounding give what a single one would.
-uint32_t narrow_double(double value, DType to) {
-  const auto nearest = static_cast<float>(value);
-  auto bits = std::bit_cast<uint32_t>(nearest);
-  if (!TPLOAD_FP64_ROUNDS_ONCE || to == DType::float32 || std::isnan(value) || nearest == value) {
-    return bits;
-  }
-  if (std::abs(nearest) > std::abs(value)) --bits;
-  return bits | 1U;
-}
-
-template <DType From, DType To>
-bool cast_one(const std::byte* source, std::byte* target) {
-  uint32_t bits = 0;
-  bool was_finite = true;
-  if constexpr (From == DType::float64) {
-    was_finite = std::isfinite(load<double>(source));
-    bits = narrow_double(load<double>(source), To);
-  } else {
-    bits = From == DType::float32    ? load<uint32_t>(source)
-           : From == DType::bfloat16 ? uint32_t{load<uint16_t>(source)} << 16U
-                                     : widen_half(load<uint16_t>(source));
-    was_finite = (bits & kMagnitude) < kInfinity;
-  }
-  if constexpr (To == DType::float64) {
-    store<double>(target, std::bit_cast<float>(bits));
-  } else if constexpr (To == DType::float32) {
-    store(target, bits);
-  } else if constexpr (To == DType::float16) {
-    store(target, narrow_to_half(bits));
-  } else {
-    const bool nan = (bits & kMagnitude) > kInfinity;
-    store(target,
-          nan ? bfloat16_nan(From) : static_cast<uint16_t>(shift_to_nearest_even(bits, 16)));
-  }
-  return !was_finite || (bits & kMagnitude) < overflow_bits(To);
-}
+using fp32::bfloat16_nan;
+using fp32::kInfinity;
+using fp32::kMagnitude;
+using fp32::overflow_bits;
 
 template <DType From, DType To>
 bool cast_each(const std::byte* source, std::byte* target, int64_t count) {
   bool finite = true;
   for (int64_t i = 0; i < count; ++i) {
-    finite &= cast_one<From, To>(source + i * width(From), target + i * width(To));
+    BitsOf<From> value = 0;
+    std::memcpy(&value, source + i * width(From), sizeof value);
+    const BitsOf<To> cast = cast_element<From, To>(value, TPLOAD_FP64_ROUNDS_ONCE, finite);
+    std::memcpy(target + i * width(To), &cast, sizeof cast);
   }
   return finite;
 }
@@ -202,23 +116,6 @@ __attribute__((target("avx2,f16c"))) bool cast_vectors<DType::bfloat16, DType::f
 
 #endif
 
-template <DType Value>
-using DTypeConstant = std::integral_constant<DType, Value>;
-
-template <class Visit>
-bool with_castable(DType dtype, const Visit& visit) {
-  switch (dtype) {
-    case DType::float16:
-      return visit(DTypeConstant<DType::float16>());
-    case DType::bfloat16:
-      return visit(DTypeConstant<DType::bfloat16>());
-    case DType::float32:
-      return visit(DTypeConstant<DType::float32>());
-    default:
-      return visit(DTypeConstant<DType::float64>());
-  }
-}
-
 template <bool Vectors>
 bool dispatch_cast(DType from, const std::byte* source, DType to, std::byte* target,
                    int64_t count) {
@@ -235,6 +132,8 @@ bool dispatch_cast(DType from, const std::byte* source, DType to, std::byte* tar
 }
 
 }  // namespace
+
+bool fp64_rounds_once() { return TPLOAD_FP64_ROUNDS_ONCE; }
 
 bool cast_run(DType from, const std::byte* source, DType to, std::byte* target, int64_t count) {
   return dispatch_cast<true>(from, source, to, target, count);

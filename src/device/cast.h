@@ -12,6 +12,9 @@ constexpr bool can_overflow(DType from, DType to) {
          (to == DType::float16 || width(to) < width(from));
 }
 
+/// On the way from fp64 to 16 bits, torch used to round twice, and now rounds once.
+bool fp64_rounds_once();
+
 /// Casts `count` adjacent elements to the bits that `torch.Tensor.to` gives. The dtypes differ and
 /// are castable; the pointers need no alignment. False if a finite value became infinite.
 bool cast_run(DType from, const std::byte* source, DType to, std::byte* target, int64_t count);

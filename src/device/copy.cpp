@@ -4,44 +4,19 @@
 #include <cstring>
 
 #include "device/cast.h"
+#include "device/copy_loops.h"
 
 namespace tpload {
 namespace {
 
-struct Axis {
-  int64_t extent = 1;
-  int64_t from_stride = 0;
-  int64_t to_stride = 0;
-};
-
-/// A copy's axes, outermost first, with neighbours merged wherever both sides allow it.
-struct Loops {
-  std::array<Axis, Dims::kMost> axes;
-  int count = 0;
-
-  Loops(const View& from, const View& to) {
-    for (int axis = 0; axis < from.box.ndim(); ++axis) {
-      const Axis next{from.box.shape[axis], from.strides[axis], to.strides[axis]};
-      if (next.extent == 1) continue;
-      if (count > 0 && axes[count - 1].from_stride == next.from_stride * next.extent &&
-          axes[count - 1].to_stride == next.to_stride * next.extent) {
-        axes[count - 1] = {axes[count - 1].extent * next.extent, next.from_stride, next.to_stride};
-      } else {
-        axes[count++] = next;
-      }
-    }
-    if (count == 0) axes[count++] = {1, width(from.dtype), width(to.dtype)};
-  }
-};
-
 template <std::size_t Width>
-void copy_spaced(const std::byte* source, std::byte* target, const Axis& axis) {
+void copy_spaced(const std::byte* source, std::byte* target, const CopyAxis& axis) {
   for (int64_t i = 0; i < axis.extent; ++i) {
     std::memcpy(target + i * axis.to_stride, source + i * axis.from_stride, Width);
   }
 }
 
-void copy_line(const std::byte* source, std::byte* target, const Axis& axis, int64_t element) {
+void copy_line(const std::byte* source, std::byte* target, const CopyAxis& axis, int64_t element) {
   if (axis.from_stride == element && axis.to_stride == element) {
     std::memcpy(target, source, axis.extent * element);
   } else if (element == 1) {
@@ -59,7 +34,7 @@ void copy_line(const std::byte* source, std::byte* target, const Axis& axis, int
 constexpr int64_t kLongestShortRow = 512;
 constexpr int64_t kRowStep = 16;
 
-void copy_short_rows(const std::byte* source, std::byte* target, Axis rows, int64_t bytes) {
+void copy_short_rows(const std::byte* source, std::byte* target, CopyAxis rows, int64_t bytes) {
   for (int64_t row = 0; row < rows.extent; ++row) {
     for (int64_t at = 0; at < bytes - kRowStep; at += kRowStep)
       std::memcpy(target + at, source + at, kRowStep);
@@ -72,7 +47,8 @@ void copy_short_rows(const std::byte* source, std::byte* target, Axis rows, int6
 constexpr int64_t kBatch = 512;
 using Batch = std::array<std::byte, kBatch * sizeof(double)>;
 
-bool cast_line(DType from, const std::byte* source, DType to, std::byte* target, const Axis& axis) {
+bool cast_line(DType from, const std::byte* source, DType to, std::byte* target,
+               const CopyAxis& axis) {
   if (axis.from_stride == width(from) && axis.to_stride == width(to)) {
     return cast_run(from, source, to, target, axis.extent);
   }
@@ -90,16 +66,16 @@ bool cast_line(DType from, const std::byte* source, DType to, std::byte* target,
   return finite;
 }
 
-bool copy_axis(const Loops& loops, int depth, DType from, const std::byte* source, DType to,
+bool copy_axis(const CopyLoops& loops, int depth, DType from, const std::byte* source, DType to,
                std::byte* target) {
-  const Axis& axis = loops.axes[depth];
+  const CopyAxis& axis = loops.axes[depth];
   if (depth + 1 == loops.count) {
     if (from != to) return cast_line(from, source, to, target, axis);
     copy_line(source, target, axis, width(from));
     return true;
   }
   if (depth + 2 == loops.count && from == to) {
-    const Axis& row = loops.axes[depth + 1];
+    const CopyAxis& row = loops.axes[depth + 1];
     const int64_t bytes = row.extent * width(from);
     if (row.from_stride == width(from) && row.to_stride == width(from) && bytes >= kRowStep &&
         bytes <= kLongestShortRow) {
@@ -119,22 +95,8 @@ bool copy_axis(const Loops& loops, int depth, DType from, const std::byte* sourc
 
 bool copy_elements(const Memory& from, const Memory& to) {
   if (from.view.box.elements() == 0) return true;
-  return copy_axis(Loops(from.view, to.view), 0, from.view.dtype, from.data(), to.view.dtype,
+  return copy_axis(CopyLoops(from.view, to.view), 0, from.view.dtype, from.data(), to.view.dtype,
                    to.data());
-}
-
-bool stays_finite(const Memory& from, DType to) {
-  const DType dtype = from.view.dtype;
-  if (!can_overflow(dtype, to)) return true;
-  const int64_t elements = from.view.box.elements();
-  Batch discarded;
-  for (int64_t done = 0; done < elements; done += kBatch) {
-    const int64_t count = std::min(kBatch, elements - done);
-    if (!cast_run(dtype, from.data() + done * width(dtype), to, discarded.data(), count)) {
-      return false;
-    }
-  }
-  return true;
 }
 
 Error overflow_error(const std::string& tensor, DType to) {

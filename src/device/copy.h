@@ -11,9 +11,6 @@ namespace tpload {
 /// if a finite value became infinite.
 bool copy_elements(const Memory& from, const Memory& to);
 
-/// Whether a cast of this dense host memory would keep every finite value finite.
-bool stays_finite(const Memory& from, DType to);
-
 Error overflow_error(const std::string& tensor, DType to);
 
 }  // namespace tpload

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "device/device.h"
+#include "device/gpu_allocator.h"
 
 namespace tpload {
 
@@ -31,12 +31,14 @@ class GpuRuntime {
   /// the first that needs the context waits for all of it.
   virtual std::shared_future<void> wake(int index) = 0;
 
-  /// What new tensors can take: free on the card, or cached and unused in torch's allocator.
-  virtual int64_t free_bytes(int index) = 0;
+  // A null `allocator` stands for plain cudaMalloc.
 
-  /// Leaves the thread's current device as it was. Work is ordered after `caller_stream`, a
-  /// `cudaStream_t`; null stands for torch's current stream.
-  virtual std::unique_ptr<Device> open(int index, void* caller_stream) = 0;
+  /// What new tensors can take: free on the card, or idle in the allocator's cache.
+  virtual int64_t free_bytes(int index, GpuAllocator* allocator) = 0;
+
+  /// Leaves the thread's current device as it was. Work is ordered after the allocator's current
+  /// stream, and after `caller_stream`, a `cudaStream_t`, unless that is null.
+  virtual std::unique_ptr<Device> open(int index, GpuAllocator* allocator, void* caller_stream) = 0;
 
   /// One rank makes the id, and all pass it to `connect`.
   virtual std::string new_nccl_id() = 0;

@@ -8,6 +8,40 @@
 namespace tpload {
 namespace {
 
+void copy_passages(std::span<const Passage> passages) {
+  for (const auto& [to, from, bytes] : passages) std::memcpy(to, from, bytes);
+}
+
+class HostCopier final : public Copier {
+ public:
+  explicit HostCopier(WorkerPool& pool) : pool_(pool) {}
+
+  PendingPtr run(std::span<const Passage> uploads, std::vector<Copy> copies) override {
+    copy_passages(uploads);
+    // Small copies share a task.
+    constexpr int64_t kTaskBytes = kMiB;
+    std::vector<std::size_t> starts{0};
+    int64_t bytes = 0;
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      bytes += copies[i].from.view.bytes();
+      if (bytes < kTaskBytes && i + 1 < copies.size()) continue;
+      starts.push_back(i + 1);
+      bytes = 0;
+    }
+    const std::size_t tasks = starts.size() - 1;
+    return pool_.run(tasks, [all = std::move(copies), starts](std::size_t task, int /*worker*/) {
+      for (std::size_t i = starts[task]; i < starts[task + 1]; ++i) {
+        const Copy& copy = all[i];
+        if (!copy_elements(copy.from, copy.to) && copy.must_stay_finite != nullptr)
+          throw overflow_error(*copy.must_stay_finite, copy.to.view.dtype);
+      }
+    });
+  }
+
+ private:
+  WorkerPool& pool_;
+};
+
 class HostDevice final : public Device {
  public:
   explicit HostDevice(WorkerPool& pool) : pool_(pool) {}
@@ -30,36 +64,15 @@ class HostDevice final : public Device {
 
   Buffer device_buffer(int64_t bytes) override { return map_host_memory(bytes); }
   Buffer host_buffer(int64_t bytes) override { return map_host_memory(bytes); }
-  void prepare(const std::vector<std::pair<DType, DType>>& /*copies*/) override {}
+  void prepare() override {}
 
-  PendingPtr upload(std::byte* device, const std::byte* host, int64_t bytes) override {
-    std::memcpy(device, host, bytes);
+  std::unique_ptr<Copier> copier(int64_t /*most_copies*/) override {
+    return std::make_unique<HostCopier>(pool_);
+  }
+
+  PendingPtr download(std::span<const Passage> downloads) override {
+    copy_passages(downloads);
     return nullptr;
-  }
-
-  PendingPtr download(std::byte* host, const std::byte* device, int64_t bytes) override {
-    return upload(host, device, bytes);
-  }
-
-  PendingPtr place(std::vector<Copy> copies) override {
-    // Small copies share a task.
-    constexpr int64_t kTaskBytes = kMiB;
-    std::vector<std::size_t> starts{0};
-    int64_t bytes = 0;
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      bytes += copies[i].from.view.bytes();
-      if (bytes < kTaskBytes && i + 1 < copies.size()) continue;
-      starts.push_back(i + 1);
-      bytes = 0;
-    }
-    const std::size_t tasks = starts.size() - 1;
-    return pool_.run(tasks, [all = std::move(copies), starts](std::size_t task, int /*worker*/) {
-      for (std::size_t i = starts[task]; i < starts[task + 1]; ++i) {
-        const Copy& copy = all[i];
-        if (!copy_elements(copy.from, copy.to) && copy.must_stay_finite != nullptr)
-          throw overflow_error(*copy.must_stay_finite, copy.to.view.dtype);
-      }
-    });
   }
 
   PendingPtr zero(std::vector<Memory> regions) override {

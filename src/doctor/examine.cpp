@@ -33,7 +33,7 @@ GpuFindings look_at_gpu(const Options& options, int local_rank) {
     found.model = runtime->describe(found.own.equipment.gpu).model;
     found.cuda = runtime->cuda_version();
     found.nccl = runtime->nccl_version();
-    found.free_bytes = runtime->free_bytes(found.own.equipment.gpu);
+    found.free_bytes = runtime->free_bytes(found.own.equipment.gpu, nullptr);
   }
   return found;
 }

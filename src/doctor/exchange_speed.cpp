@@ -6,7 +6,7 @@
 #include "core/poll_until.h"
 #include "core/wire.h"
 #include "device/host_memory.h"
-#include "load/hardware.h"
+#include "load/gpu_link.h"
 
 namespace tpload {
 namespace {
@@ -32,10 +32,10 @@ void open_link(Job& job, GpuRuntime* runtime, int gpu, Link& link) {
     link.transport = &job.host_transport();
     return;
   }
-  link.device = runtime->open(gpu, nullptr);
+  link.device = runtime->open(gpu, nullptr, nullptr);
   link.buffers = link.device->device_buffer(2 * kMessageBytes);
-  link.device->prepare({});
-  link.nccl = connect_gpus(job, *runtime, gpu);
+  link.device->prepare();
+  link.nccl = connect_gpus(job, *runtime, gpu).transport;
   link.transport = link.nccl.get();
 }
 

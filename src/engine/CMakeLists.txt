@@ -1,5 +1,6 @@
 add_sources(tpload_core
   engine.cpp
+  landing.cpp
   reader.cpp
   timeline.cpp
 )

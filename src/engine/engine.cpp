@@ -1,7 +1,6 @@
 #include "engine/engine.h"
 
 #include <array>
-#include <set>
 
 namespace tpload {
 namespace {
@@ -9,6 +8,15 @@ namespace {
 /// Devices and networks must be polled; worker threads wake us themselves.
 constexpr double kPollSeconds = 100e-6;
 constexpr double kIdleSeconds = 20e-3;
+
+int64_t most_copies_at_once(const Round& round) {
+  int64_t scattered = 0;
+  for (const Read& read : round.reads) {
+    for (const Delivery& delivery : read.deliveries)
+      scattered += (delivery.at ? 1 : 0) + (delivery.outbox_offset ? 1 : 0);
+  }
+  return std::max(scattered, std::ssize(round.receipts));
+}
 
 }  // namespace
 
@@ -23,36 +31,31 @@ Engine::Engine(const Plan& plan, std::span<const Target> targets, const Parts& p
 Engine::~Engine() { parts_.pool.cancel(); }
 
 void Engine::allocate_staging() {
+  constexpr int64_t kPage = File::kDirectAlignment;
+  Device& device = parts_.device;
+  int64_t pinned = 0;
   int64_t outbox = 0;
   int64_t inbox = 0;
-  for (const Round& round : plan_.rounds) {
-    outbox = std::max(outbox, round_up(round.outbox_bytes, 4 * kKiB));
-    inbox = std::max(inbox, round_up(round.inbox_bytes, 4 * kKiB));
+  int64_t copies = 0;
+  int count = 0;
+  for (const std::vector<Round>* rounds : {&plan_.local_rounds, &plan_.rounds}) {
+    for (const Round& round : *rounds) {
+      count = std::min(count + 1, StagingBudget::kLanes);
+      outbox = std::max(outbox, round_up(round.outbox_bytes, kPage));
+      inbox = std::max(inbox, round_up(std::max(round.inbox_bytes, round.landing_bytes), kPage));
+      if (device.is_host()) continue;
+      pinned = std::max(pinned, round_up(Landing(round, readers_.front()).pinned_bytes(), kPage));
+      copies = std::max(copies, most_copies_at_once(round));
+    }
   }
-  const int count = std::min(StagingBudget::kLanes, static_cast<int>(plan_.rounds.size()));
   if (count == 0) return;
-  Device& device = parts_.device;
+  if (pinned > 0) host_staging_ = device.host_buffer(count * pinned);
   device_staging_ = device.device_buffer(count * (outbox + inbox));
-  host_staging_ =
-      device.is_host() || outbox == 0 ? device_staging_ : device.host_buffer(count * outbox);
   for (int lane = 0; lane < count; ++lane) {
-    lanes_.push_back({lane + 2, host_staging_.get() + lane * outbox,
-                      device_staging_.get() + lane * outbox,
-                      device_staging_.get() + count * outbox + lane * inbox});
+    lanes_.push_back(
+        {lane + 2, host_staging_.get() + lane * pinned, device_staging_.get() + lane * outbox,
+         device_staging_.get() + count * outbox + lane * inbox, device.copier(copies)});
   }
-}
-
-void Engine::prepare_device() {
-  // Kernels need loading ahead only where one could wait on a blocked exchange.
-  if (!plan_.job_exchanges) return parts_.device.prepare({});
-  std::set<std::pair<DType, DType>> copies;
-  for (const Round& round : plan_.rounds) {
-    for (const Read& read : round.reads)
-      copies.emplace(read.view.dtype, targets_[read.slot].memory.view.dtype);
-    for (const Receipt& receipt : round.receipts)
-      copies.emplace(receipt.view.dtype, targets_[receipt.slot].memory.view.dtype);
-  }
-  parts_.device.prepare({copies.begin(), copies.end()});
 }
 
 void Engine::start() {
@@ -63,7 +66,7 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
   const double began_at = now();
   PendingPtr direct_reads =
       start_reads(plan_.direct_reads, nullptr, WorkerPool::Priority::background);
-  prepare_device();
+  parts_.device.prepare();
   std::vector<Memory> padding;
   padding.reserve(plan_.padding.size());
   for (const auto& [slot, box] : plan_.padding)
@@ -100,15 +103,19 @@ std::string_view Engine::own_work(bool reading, bool copying) const {
                                                                       : "";
 }
 
+bool Engine::has_rounds_left() const {
+  return next_local_round_ < plan_.local_rounds.size() || next_round_ < plan_.rounds.size();
+}
+
 bool Engine::advance_lanes() {
   bool advanced = false;
   // Exchanges must start in the order of their rounds, on every rank.
   bool may_exchange = true;
   for (Lane& lane : lanes_) {
     while (lane.step != Step::done && advance(lane, may_exchange)) advanced = true;
-    may_exchange &= lane.step >= Step::exchanging;
+    may_exchange &= lane.is_local || lane.step >= Step::exchanging;
   }
-  while (next_round_ < plan_.rounds.size() && any_lane_at(Step::done)) {
+  while (has_rounds_left() && any_lane_at(Step::done)) {
     const auto idle = std::ranges::find(lanes_, Step::done, &Lane::step);
     std::rotate(idle, idle + 1, lanes_.end());
     advanced |= advance(lanes_.back(), false);
@@ -118,20 +125,19 @@ bool Engine::advance_lanes() {
 
 bool Engine::advance(Lane& lane, bool may_exchange) {
   if (!is_done(lane.pending) || (lane.step == Step::ready && !may_exchange)) return false;
+  const bool on_host = parts_.device.is_host();
   switch (lane.step) {
     case Step::done:
-      lane.round = &plan_.rounds[next_round_++];
+      take_round(lane);
       enter(lane, Step::reading,
-            start_reads(lane.round->reads, lane.host_outbox, WorkerPool::Priority::urgent));
+            on_host ? start_reads(lane.round->reads, lane.outbox, WorkerPool::Priority::urgent)
+                    : start_landing(lane));
       break;
-    case Step::reading: {
-      const int64_t bytes = parts_.device.is_host() ? 0 : lane.round->outbox_bytes;
-      enter(lane, Step::uploading,
-            bytes > 0 ? parts_.device.upload(lane.outbox, lane.host_outbox, bytes) : nullptr);
+    case Step::reading:
+      enter(lane, Step::uploading, on_host ? nullptr : start_upload(lane));
       break;
-    }
     case Step::uploading:
-      enter(lane, Step::ready, nullptr);
+      enter(lane, lane.is_local ? Step::done : Step::ready, nullptr);
       break;
     case Step::ready:
       enter(lane, Step::exchanging, start_exchange(lane));
@@ -144,6 +150,19 @@ bool Engine::advance(Lane& lane, bool may_exchange) {
       break;
   }
   return true;
+}
+
+/// While local rounds are left, the others get no lane until the transport has started, and then
+/// only half of them. So a rank's own bytes wait neither for NCCL nor for a slower rank.
+void Engine::take_round(Lane& lane) {
+  const auto exchanging = std::ranges::count_if(
+      lanes_, [](const Lane& each) { return each.step != Step::done && !each.is_local; });
+  const bool exchange_is_due = next_round_ < plan_.rounds.size() &&
+                               2 * exchanging < std::ssize(lanes_) &&
+                               parts_.transport->own_work().empty();
+  lane.is_local = next_local_round_ < plan_.local_rounds.size() && !exchange_is_due;
+  lane.round =
+      lane.is_local ? &plan_.local_rounds[next_local_round_++] : &plan_.rounds[next_round_++];
 }
 
 void Engine::enter(Lane& lane, Step step, PendingPtr pending) {
@@ -165,6 +184,33 @@ PendingPtr Engine::start_reads(std::span<const Read> reads, std::byte* outbox,
         bytes_read_ += readers_[worker].run(all[index], outbox);
       },
       priority);
+}
+
+PendingPtr Engine::start_landing(Lane& lane) {
+  const std::span tasks = lane.landing.emplace(*lane.round, readers_.front()).tasks();
+  return parts_.pool.run(
+      tasks.size(), [this, tasks, pinned = lane.pinned](std::size_t index, int worker) {
+        const auto& [reads, verbatim, offset] = tasks[index];
+        Reader& reader = readers_[worker];
+        bytes_read_ += verbatim.size() > 0 ? reader.run_verbatim(reads, verbatim, pinned + offset)
+                                           : reader.run(reads, pinned + offset);
+      });
+}
+
+/// One kernel then takes the rank's own parts to its tensors, and the others' to the outbox.
+PendingPtr Engine::start_upload(const Lane& lane) {
+  if (lane.round->reads.empty()) return nullptr;
+  std::vector<Copy> copies;
+  for (const Read& read : lane.round->reads) {
+    const Memory landed{lane.inbox, View::dense(read.view.box, read.view.dtype, read.landing)};
+    for (const auto& [box, at, outbox_offset] : read.deliveries) {
+      const Memory part = landed.narrowed(box);
+      if (at) copies.push_back(copy_into(read.slot, *at, part));
+      if (outbox_offset)
+        copies.push_back({part, {lane.outbox, View::dense(box, read.view.dtype, *outbox_offset)}});
+    }
+  }
+  return lane.copier->run(lane.landing.value().uploads(lane.inbox, lane.pinned), std::move(copies));
 }
 
 bool Engine::lands_directly(const Receipt& receipt) const {
@@ -203,15 +249,7 @@ PendingPtr Engine::start_placing(const Lane& lane) {
     if (lands_directly(receipt)) continue;
     copies.push_back(copy_into(receipt.slot, receipt.view.box.origin, {lane.inbox, receipt.view}));
   }
-  // On the host, the readers have placed this rank's own parts already.
-  for (const Read& read : parts_.device.is_host() ? std::span<const Read>() : lane.round->reads) {
-    for (const auto& [box, at, offset] : read.deliveries) {
-      if (!at || !offset) continue;
-      copies.push_back(
-          copy_into(read.slot, *at, {lane.outbox, View::dense(box, read.view.dtype, *offset)}));
-    }
-  }
-  return copies.empty() ? nullptr : parts_.device.place(std::move(copies));
+  return copies.empty() ? nullptr : lane.copier->run({}, std::move(copies));
 }
 
 }  // namespace tpload

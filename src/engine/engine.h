@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "device/worker_pool.h"
-#include "engine/reader.h"
+#include "engine/landing.h"
 #include "engine/timeline.h"
 #include "transport/transport.h"
 
@@ -38,8 +38,7 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  /// Starts the first rounds' reads, which other ranks wait for. On a GPU, the targets need no
-  /// memory until `run`.
+  /// Starts the first rounds' reads. On a GPU, the targets need no memory until `run`.
   void start();
 
   /// Calls `watch` every few milliseconds, which may throw to stop it. After any exception, work
@@ -51,22 +50,29 @@ class Engine {
 
   struct Lane {
     int track = 0;
-    std::byte* host_outbox = nullptr;
-    std::byte* outbox = nullptr;  ///< On the device.
-    std::byte* inbox = nullptr;
+    std::byte* pinned = nullptr;  ///< Only for a GPU.
+    std::byte* outbox = nullptr;
+    std::byte* inbox =
+        nullptr;  ///< On a GPU the reads land here too, and leave before the exchange.
+    std::unique_ptr<Copier> copier;
     const Round* round = nullptr;
+    bool is_local = false;
+    std::optional<Landing> landing;
     Step step = Step::done;
     double since = 0;
     PendingPtr pending;
   };
 
   void allocate_staging();
-  void prepare_device();
+  bool has_rounds_left() const;
   bool advance_lanes();
   bool advance(Lane& lane, bool may_exchange);
   void enter(Lane& lane, Step step, PendingPtr pending);
+  void take_round(Lane& lane);
   PendingPtr start_reads(std::span<const Read> reads, std::byte* outbox,
                          WorkerPool::Priority priority);
+  PendingPtr start_landing(Lane& lane);
+  PendingPtr start_upload(const Lane& lane);
   PendingPtr start_exchange(const Lane& lane);
   PendingPtr start_placing(const Lane& lane);
   bool lands_directly(const Receipt& receipt) const;
@@ -81,6 +87,7 @@ class Engine {
   Buffer host_staging_;
   Buffer device_staging_;
   std::deque<Lane> lanes_;  ///< Those in use come first, in the order of their rounds.
+  std::size_t next_local_round_ = 0;
   std::size_t next_round_ = 0;
   std::atomic<int64_t> bytes_read_ = 0;
 };

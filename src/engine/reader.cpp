@@ -13,12 +13,15 @@ constexpr int64_t kAlignment = File::kDirectAlignment;
 /// A window of a cached file stays in the core's own cache between the read and the copy.
 constexpr int64_t kCachedWindow = 256 * kKiB;
 
-/// Unwanted bytes that are worth reading through, to save a request.
-constexpr int64_t cheap_gap(Access access) { return access == Access::cached ? 4 * kKiB : kMiB; }
-
 Range hull(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
 
 }  // namespace
+
+Range bytes_covered(std::span<const Read> reads) {
+  Range covered = reads.front().view.byte_range();
+  for (const Read& read : reads) covered = hull(covered, read.view.byte_range());
+  return covered;
+}
 
 Bounce::Bounce(int64_t most_bytes)
     : bytes(round_down(most_bytes, kAlignment)), memory(map_host_memory(bytes)) {}
@@ -50,7 +53,7 @@ std::vector<std::span<const Read>> Reader::group(std::span<const Read> reads) co
     for (; last != reads.end() && may_follow(*last->piece); ++last) {
       const Range wider = hull(covered, last->view.byte_range());
       const int64_t gap = wider.size() - covered.size() - last->view.span();
-      if (wider.size() > longest || (access != Access::cached && gap > cheap_gap(access))) break;
+      if (wider.size() > longest || (access != Access::cached && gap > cheap_gap(false))) break;
       covered = wider;
     }
     runs.emplace_back(first, last);
@@ -59,20 +62,44 @@ std::vector<std::span<const Read>> Reader::group(std::span<const Read> reads) co
   return runs;
 }
 
-int64_t Reader::run(std::span<const Read> reads, std::byte* outbox) {
+int64_t Reader::run(std::span<const Read> reads, std::byte* staging) {
   const auto path = [&] { return printable(files_.path(file_index_)); };
   return within(path, [&] {
     file_index_ = -1;
     use_file(reads.front().piece->file);
-    if (access_ != Access::cached && reads.size() > 1) {
-      Range covered = reads.front().view.byte_range();
-      for (const Read& read : reads) covered = hull(covered, read.view.byte_range());
-      fetch(covered);
-    }
+    if (access_ != Access::cached && reads.size() > 1) fetch(bytes_covered(reads));
     int64_t bytes = 0;
     for (const Read& read : reads) {
-      carry_out(read, outbox);
+      if (targets_on_host_) {
+        choose_destinations(read, staging);
+      } else {
+        const int64_t offset = read.landing - reads.front().landing;
+        destinations_ = {{staging, View::dense(read.view.box, read.view.dtype, offset)}};
+      }
+      const Outlet outlet{destinations_, &targets_[read.slot]};
+      if (read.piece->is_composed()) {
+        compose(read, outlet);
+      } else {
+        transfer(read.view, outlet);
+      }
       bytes += read.view.box.elements() * read.piece->stored_width();
+    }
+    return bytes;
+  });
+}
+
+int64_t Reader::run_verbatim(std::span<const Read> reads, Range stored, std::byte* target) {
+  const auto path = [&] { return printable(files_.path(file_index_)); };
+  return within(path, [&] {
+    file_index_ = -1;
+    use_file(reads.front().piece->file);
+    read_stored(stored, target);
+    int64_t bytes = 0;
+    for (const Read& read : reads) {
+      Memory landed{target, read.view};
+      landed.view.offset -= stored.begin;
+      if (observer_) observer_(targets_[read.slot], file_index_, landed);
+      bytes += std::min(read.view.bytes(), stored.size());
     }
     return bytes;
   });
@@ -86,28 +113,15 @@ void Reader::use_file(int file) {
   fetched_ = {};
 }
 
-void Reader::carry_out(const Read& read, std::byte* outbox) {
-  const Target& target = targets_[read.slot];
+void Reader::choose_destinations(const Read& read, std::byte* outbox) {
   destinations_.clear();
   for (const auto& [box, at, outbox_offset] : read.deliveries) {
     if (outbox_offset)
       destinations_.push_back({outbox, View::dense(box, read.view.dtype, *outbox_offset)});
-    if (at && targets_on_host_) {
-      const Memory own = target.part(*at, box.shape);
+    if (at) {
+      const Memory own = targets_[read.slot].part(*at, box.shape);
       destinations_.push_back({own.base, own.view.moved_to(box.origin)});
     }
-  }
-  if (read.piece->is_composed()) {
-    compose(read, {destinations_, &target});
-  } else {
-    transfer(read.view, {destinations_, &target});
-  }
-
-  // A GPU casts later, where looking would take another kernel; here the values are still in cache.
-  if (targets_on_host_ || !target.must_stay_finite) return;
-  for (const Memory& staged : destinations_) {
-    if (!stays_finite(staged, target.memory.view.dtype))
-      throw overflow_error(*target.name, target.memory.view.dtype);
   }
 }
 
@@ -140,7 +154,8 @@ void Reader::transfer(const View& stored, const Outlet& outlet) {
   if (!observer_ && read_in_place(stored, outlet)) return;
   const int64_t run = stored.run();
   const int64_t gaps = stored.span() - stored.bytes();
-  const bool skips_gaps = gaps > 0 && gaps / (stored.bytes() / run) >= cheap_gap(access_) * 7 / 8;
+  const bool skips_gaps =
+      gaps > 0 && gaps / (stored.bytes() / run) >= cheap_gap(access_ == Access::cached) * 7 / 8;
   const int64_t longest = window_bytes(access_, outlet.target == nullptr);
   for_each_window(stored, skips_gaps ? std::min(run, longest) : longest, [&](const View& window) {
     if (read_in_place(window, outlet) || scatter_rows(window, outlet)) return;
@@ -214,14 +229,20 @@ void Reader::deliver(const Memory& source, const Outlet& outlet) const {
 }
 
 void Reader::fetch(Range range) {
+  const int64_t lead = access_ == Access::direct ? range.begin % kAlignment : 0;
+  read_stored(range, bounce_.memory.get() + lead);
+  fetched_ = {range.begin - lead, range.end};
+}
+
+/// For a direct read, `target` lies as far into its page as `range` does.
+void Reader::read_stored(Range range, std::byte* target) {
+  const int64_t lead = access_ == Access::direct ? range.begin % kAlignment : 0;
   if (access_ == Access::direct) {
-    file_->read_aligned(range, bounce_.memory.get());
-    range.begin = round_down(range.begin, kAlignment);
+    file_->read_aligned(range, target - lead);
   } else {
-    file_->read(range, bounce_.memory.get());
+    file_->read(range, target);
   }
-  fetched_ = range;
-  files_.count_read(range.size());
+  files_.count_read(lead + range.size());
 }
 
 }  // namespace tpload

@@ -21,7 +21,11 @@ struct Bounce {
   Buffer memory;
 };
 
-/// One thread's way of carrying out reads: into the outbox, and into tensors on the host.
+/// From the first byte of these reads of one file to the last.
+Range bytes_covered(std::span<const Read> reads);
+
+/// One thread's way of carrying out reads: into the outbox and the tensors on the host, or into
+/// pinned memory for a GPU.
 class Reader {
  public:
   Reader(SourceFiles& files, const ReadObserver& observer, std::span<const Target> targets,
@@ -30,8 +34,17 @@ class Reader {
   /// Cuts reads into runs for `run`: neighbours in one file, about one request's worth.
   std::vector<std::span<const Read>> group(std::span<const Read> reads) const;
 
-  /// `reads` is one of those runs. Returns the bytes of tensors that it read.
-  int64_t run(std::span<const Read> reads, std::byte* outbox);
+  Access access(const Read& read) const { return files_.access(read.piece->file); }
+  bool is_observed() const { return observer_ != nullptr; }
+
+  // `reads` is one of those runs. Both return the bytes of tensors that they read.
+
+  /// `staging` is the outbox or, for a GPU, the place of the first read's landing.
+  int64_t run(std::span<const Read> reads, std::byte* staging);
+
+  /// Reads `stored`, which is all that the run covers or a part of its only read, in one call. A
+  /// direct read fills the whole pages around `target`.
+  int64_t run_verbatim(std::span<const Read> reads, Range stored, std::byte* target);
 
  private:
   /// Where stored elements go. Without a target they are only on their way to a composed piece.
@@ -41,7 +54,7 @@ class Reader {
   };
 
   int64_t window_bytes(Access access, bool composing) const;
-  void carry_out(const Read& read, std::byte* outbox);
+  void choose_destinations(const Read& read, std::byte* outbox);
   void compose(const Read& read, const Outlet& outlet);
   void gather(const Piece& piece, const Memory& memory);
   void use_file(int file);
@@ -50,6 +63,7 @@ class Reader {
   bool scatter_rows(const View& window, const Outlet& outlet);
   void deliver(const Memory& source, const Outlet& outlet) const;
   void fetch(Range range);
+  void read_stored(Range range, std::byte* target);
 
   SourceFiles& files_;
   const ReadObserver& observer_;

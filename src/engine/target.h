@@ -19,6 +19,9 @@ struct Target {
   /// Whether a cast that overflows fails the load.
   bool must_stay_finite = true;
 
+  /// Whether each holder reads its own copy; if not, the job reads each element once.
+  bool is_reread = false;
+
   /// The part of the tensor that a box of this shape fills from `at` on.
   Memory part(const Dims& at, const Dims& shape) const { return memory.narrowed({at, shape}); }
 };

@@ -4,6 +4,7 @@ add_sources(tpload_core
   cpus.cpp
   equipment.cpp
   free_memory.cpp
+  gpu_link.cpp
   hardware.cpp
   inspection.cpp
   loader.cpp

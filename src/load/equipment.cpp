@@ -8,7 +8,7 @@
 namespace tpload {
 namespace {
 
-void choose_gpu(const Options& options, int local_rank, OwnEquipment& own) {
+void choose_gpu(const Options& options, int usual_gpu, OwnEquipment& own) {
   Equipment& equipment = own.equipment;
   const GpuSupport support = find_gpu_support();
   if (support.runtime == nullptr) {
@@ -21,7 +21,7 @@ void choose_gpu(const Options& options, int local_rank, OwnEquipment& own) {
   }
   own.runtime = support.runtime;
   const int count = own.runtime->device_count();
-  equipment.gpu = options.gpu.value_or(local_rank % std::max(count, 1));
+  equipment.gpu = options.gpu.value_or(usual_gpu % std::max(count, 1));
   if (equipment.gpu < 0 || equipment.gpu >= count) {
     throw refusal("--gpu ", equipment.gpu, " is not there: this rank sees ", counted(count, "GPU"));
   }
@@ -45,7 +45,7 @@ int local_rank(const Job& job) {
   return earlier;
 }
 
-OwnEquipment find_equipment(const Options& options, int local_rank) {
+OwnEquipment find_equipment(const Options& options, int usual_gpu) {
   const Cpus allowed = allowed_cpus();
   OwnEquipment own{{.nccl_host = environment("NCCL_HOSTID").value_or(""),
                     .reader_cpus = allowed,
@@ -53,7 +53,7 @@ OwnEquipment find_equipment(const Options& options, int local_rank) {
   if (options.device == DeviceKind::cpu) {
     own.equipment.why_no_gpu = "it was given --device cpu";
   } else {
-    choose_gpu(options, local_rank, own);
+    choose_gpu(options, usual_gpu, own);
   }
   return own;
 }

@@ -27,8 +27,9 @@ struct OwnEquipment {
 /// This rank's number among those of its host.
 int local_rank(const Job& job);
 
-/// Not collective. Refuses options that ask for a GPU which is not there.
-OwnEquipment find_equipment(const Options& options, int local_rank);
+/// Not collective. Refuses options that ask for a GPU which is not there. If they name none, it
+/// takes `usual_gpu`, modulo the number that it sees.
+OwnEquipment find_equipment(const Options& options, int usual_gpu);
 
 struct GpuConflict {
   std::vector<int> ranks;  ///< Those at fault.

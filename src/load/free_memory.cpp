@@ -36,13 +36,15 @@ struct Room {
 
 std::vector<Room> own_rooms(Source& source, const Mesh& mesh, const std::vector<int>& gpus,
                             FreeMemory kind) {
+  const Hardware& hardware = source.hardware();
   const int own_stage = mesh.stage_of(source.job().rank());
   const int64_t host = free_on_host(source.job(), mesh, kind);
   std::vector<Room> rooms;
   rooms.reserve(gpus.size() + 1);
   for (int i = 0; i < std::ssize(gpus); ++i) {
-    rooms.push_back({Home::of_stage(own_stage + i),
-                     gpus[i] < 0 ? host : source.hardware().runtime->free_bytes(gpus[i])});
+    rooms.push_back(
+        {Home::of_stage(own_stage + i),
+         gpus[i] < 0 ? host : hardware.runtime->free_bytes(gpus[i], hardware.caller.allocator)});
   }
   // Host memory that already is a stage's cannot be filled twice.
   const bool host_is_spare = kind == FreeMemory::at_most || gpus.empty() || gpus.front() >= 0;

@@ -30,21 +30,34 @@ bool may_use_several_gpus(const Job& job, const Options& options) {
          (!options.device_map.empty() || !options.max_memory.empty() || options.pp > 1);
 }
 
-}  // namespace
-
-Hardware choose_hardware(Job& job, const Options& options) {
-  OwnEquipment own = find_equipment(options, local_rank(job));
-  if (may_use_several_gpus(job, options)) own.equipment.reader_cpus = allowed_cpus();
+std::vector<Equipment> gather_equipment(Job& job, const Equipment& own) {
   std::vector<Equipment> by_rank;
   by_rank.reserve(job.size());
-  for (const std::string& bytes : job.all_gather(to_wire(own.equipment)))
+  for (const std::string& bytes : job.all_gather(to_wire(own)))
     by_rank.push_back(from_wire<Equipment>(bytes));
+  return by_rank;
+}
+
+}  // namespace
+
+Hardware choose_hardware(Job& job, const Options& options, const Caller& caller) {
+  const bool several_gpus = may_use_several_gpus(job, options);
+  const std::optional<int> current_gpu = several_gpus ? std::nullopt : caller.current_gpu;
+  OwnEquipment own = find_equipment(options, current_gpu.value_or(local_rank(job)));
+  if (several_gpus) own.equipment.reader_cpus = allowed_cpus();
+  std::vector<Equipment> by_rank = gather_equipment(job, own.equipment);
+  // Ranks that never chose a GPU may all have touched the first one.
+  if (!gpu_conflicts(job, by_rank).empty()) {
+    own = find_equipment(options, local_rank(job));
+    by_rank = gather_equipment(job, own.equipment);
+  }
 
   if (const auto conflicts = gpu_conflicts(job, by_rank); !conflicts.empty())
     throw refusal(conflicts.front().message);
   if (std::string hint = binding_hint(job, by_rank); !hint.empty())
     own.warnings.push_back(std::move(hint));
-  Hardware hardware{.runtime = own.runtime,
+  Hardware hardware{.caller = caller,
+                    .runtime = own.runtime,
                     .gpu = own.equipment.gpu,
                     .reader_cpus = own.equipment.reader_cpus,
                     .cpus = share_of_cpus(job, by_rank),
@@ -54,11 +67,6 @@ Hardware choose_hardware(Job& job, const Options& options) {
     hardware.waking = hardware.runtime->wake(hardware.gpu);
   }
   return hardware;
-}
-
-std::unique_ptr<Transport> connect_gpus(Job& job, GpuRuntime& runtime, int gpu) {
-  const std::string id = job.broadcast(job.rank() == 0 ? runtime.new_nccl_id() : "");
-  return runtime.connect(gpu, id, job.rank(), job.size());
 }
 
 }  // namespace tpload

@@ -2,12 +2,14 @@
 
 #include "device/gpu_runtime.h"
 #include "job/job.h"
+#include "load/caller.h"
 #include "load/cpus.h"
 
 namespace tpload {
 
 /// What this rank runs on.
 struct Hardware {
+  Caller caller;
   GpuRuntime* runtime = nullptr;  ///< Null on the host path.
   int gpu = -1;
   std::shared_future<void> waking;  ///< The GPU's context, made while the headers are read.
@@ -18,9 +20,6 @@ struct Hardware {
 };
 
 /// Collective. Refuses a job in which only some ranks have a GPU, or two share one.
-Hardware choose_hardware(Job& job, const Options& options);
-
-/// Collective: a new NCCL communicator over the job's ranks.
-std::unique_ptr<Transport> connect_gpus(Job& job, GpuRuntime& runtime, int gpu);
+Hardware choose_hardware(Job& job, const Options& options, const Caller& caller);
 
 }  // namespace tpload

@@ -11,8 +11,8 @@
 namespace tpload {
 
 Loader::Loader(Job& job, const std::string& path, const Options& options,
-               const LayoutChoice& choose_layout)
-    : job_(job), options_(options), source_(job, path, options, choose_layout) {
+               const LayoutChoice& choose_layout, const Caller& caller)
+    : job_(job), options_(options), source_(job, path, options, choose_layout, caller) {
   const double began_at = now();
   request_ = read_map_request(source_.storage(), options);
   const Mesh mesh = choose_mesh(options, job.size(), request_);
@@ -103,6 +103,7 @@ void Loader::load() {
     const bool on_host = !pass.home.is_stage() || source_.hardware().runtime == nullptr;
     requests.push_back(pass.request(source_.mover().blank_request(placement_.mesh, on_host),
                                     checkpoint(), placement_));
+    source_.mover().weigh_exchange(requests.back());
     bytes_to_read += job_bytes_to_read(requests.back());
   }
   source_.timeline().add("plan", began_at);
@@ -121,14 +122,14 @@ void Loader::run_pass(const Pass& pass, const PlanRequest& request) {
   std::unique_ptr<Device>& device = devices_[gpu];
   if (!device) device = source_.open_device(gpu);
   const Plan plan = make_plan(request, job_.rank());
-  Mover::Destination destination{targets_of(pass), held_, [&](std::span<Target> targets) {
-                                   allocate(pass, *device, targets);
-                                 }};
+  Mover::Destination destination{
+      targets_of(pass, !request.exchange && job_.size() > 1), held_,
+      [&](std::span<Target> targets) { allocate(pass, *device, targets); }};
   source_.timeline().add("plan", began_at);
   source_.mover().run(plan, *device, std::move(destination));
 }
 
-std::vector<Target> Loader::targets_of(const Pass& pass) const {
+std::vector<Target> Loader::targets_of(const Pass& pass, bool is_reread) const {
   std::vector<Target> targets;
   targets.reserve(pass.slots.size());
   for (const Pass::Slot& slot : pass.slots) {
@@ -137,7 +138,8 @@ std::vector<Target> Loader::targets_of(const Pass& pass) const {
     targets.push_back({slot.tensor,
                        &checkpoint().tensors[slot.tensor].name,
                        {nullptr, view},
-                       !options_.allow_overflow});
+                       !options_.allow_overflow,
+                       is_reread});
   }
   return targets;
 }

@@ -22,7 +22,7 @@ class Loader {
  public:
   /// Opens the checkpoint, and decides who holds what. `job` and `options` outlive it.
   Loader(Job& job, const std::string& path, const Options& options,
-         const LayoutChoice& choose_layout = {});
+         const LayoutChoice& choose_layout = {}, const Caller& caller = {});
 
   /// Brings in this rank's tensors. Before it reads any, it refuses what cannot fit.
   void load();
@@ -49,7 +49,7 @@ class Loader {
   void require_room();
   std::vector<std::size_t> tensors_on_disk() const;
   void run_pass(const Pass& pass, const PlanRequest& request);
-  std::vector<Target> targets_of(const Pass& pass) const;
+  std::vector<Target> targets_of(const Pass& pass, bool is_reread) const;
   void allocate(const Pass& pass, Device& device, std::span<Target> targets);
 
   Job& job_;

@@ -3,6 +3,7 @@
 #include "core/errors.h"
 #include "device/host_device.h"
 #include "load/passes.h"
+#include "plan/exchange_gain.h"
 
 namespace tpload {
 namespace {
@@ -10,6 +11,9 @@ namespace {
 /// A disk or a file server needs many requests in flight, however few the CPUs.
 constexpr int kLeastThreadsForDisks = 8;
 constexpr int kMostThreads = 16;
+
+/// With the default staging, each of these has room for a whole chunk and its alignment.
+constexpr int kMostThreadsForDisks = 15;
 
 Access chosen_access(const Options& options, Access probed, int ranks) {
   switch (options.io) {
@@ -31,7 +35,11 @@ Access chosen_access(const Options& options, Access probed, int ranks) {
 
 Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
              const Hardware& hardware, const Options& options, Timeline& timeline)
-    : job_(job), hardware_(hardware), options_(options), timeline_(timeline) {
+    : job_(job),
+      hardware_(hardware),
+      options_(options),
+      timeline_(timeline),
+      gpu_link_(job, hardware, options.nccl_comm) {
   std::vector<std::string> paths;
   paths.reserve(files.size());
   for (const SourceFile& file : files) paths.push_back(file.path);
@@ -54,8 +62,9 @@ Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files
 
 void Mover::start_readers(bool all_cached) {
   const int64_t bounce = StagingBudget::divide(options_.staging, 1, true).bounce;
-  const int wanted =
-      std::clamp(hardware_.cpus, all_cached ? 1 : kLeastThreadsForDisks, kMostThreads);
+  const int wanted = all_cached
+                         ? std::min(hardware_.cpus, kMostThreads)
+                         : std::clamp(hardware_.cpus, kLeastThreadsForDisks, kMostThreadsForDisks);
   const int64_t threads =
       std::min<int64_t>(options_.threads.value_or(wanted), bounce / Bounce::kLeast);
   const int64_t each =
@@ -69,16 +78,14 @@ PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
   return tpload::blank_request(options_, mesh, traits_, on_host);
 }
 
+void Mover::weigh_exchange(PlanRequest& request) const {
+  if (options_.exchange != Exchange::automatic || !request.stage_everything || gpu_link_.is_up())
+    return;
+  request.exchange = request.exchange && job_.size() > 1 && exchange_repays_nccl_start(request);
+}
+
 void Mover::connect(const Device& device) {
-  if (device.is_host()) {
-    transport_ = &job_.host_transport();
-  } else if (options_.nccl_comm != nullptr) {
-    nccl_ = hardware_.runtime->borrow(hardware_.gpu, options_.nccl_comm, job_.rank(), job_.size());
-    transport_ = nccl_.get();
-  } else {
-    nccl_ = connect_gpus(job_, *hardware_.runtime, hardware_.gpu);
-    transport_ = nccl_.get();
-  }
+  transport_ = device.is_host() ? &job_.host_transport() : &gpu_link_.connect();
   if (transport_name_ != "nccl") transport_name_ = transport_->name();
 }
 
@@ -95,6 +102,7 @@ void Mover::require_readable(const Plan& plan) const {
     std::ranges::for_each(read.piece->terms, check_file);
   };
   std::ranges::for_each(plan.direct_reads, check);
+  for (const Round& round : plan.local_rounds) std::ranges::for_each(round.reads, check);
   for (const Round& round : plan.rounds) std::ranges::for_each(round.reads, check);
 }
 
@@ -125,7 +133,11 @@ void Mover::run(const Plan& plan, Device& device, Destination destination) {
     finished_at_ = now();
     if (transport_ != nullptr) {
       job_.barrier();
-      transport_->finish();
+      if (device.is_host()) {
+        transport_->finish();
+      } else {
+        gpu_link_.finish();
+      }
     }
   } catch (...) {
     const Error verdict = job_.fail(current_error());

@@ -3,7 +3,7 @@
 #include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "job/job_storage.h"
-#include "load/hardware.h"
+#include "load/gpu_link.h"
 
 namespace tpload {
 
@@ -20,6 +20,10 @@ class Mover {
 
   /// A request with all but its demands filled in.
   PlanRequest blank_request(const Mesh& mesh, bool on_host) const;
+
+  /// Under `--exchange auto`, turns a complete request's exchange off if it is not worth NCCL's
+  /// start.
+  void weigh_exchange(PlanRequest& request) const;
 
   struct Destination {
     std::vector<Target> targets;
@@ -71,7 +75,7 @@ class Mover {
   std::unique_ptr<SourceFiles> files_;
   std::vector<Bounce> bounces_;
   std::unique_ptr<WorkerPool> pool_;
-  std::unique_ptr<Transport> nccl_;
+  GpuLink gpu_link_;
   Transport* transport_ = nullptr;
 
   int64_t bytes_read_ = 0;

@@ -11,11 +11,11 @@
 namespace tpload {
 
 Source::Source(Job& job, const std::string& path, const Options& options,
-               const LayoutChoice& choose_layout)
+               const LayoutChoice& choose_layout, const Caller& caller)
     : job_(job), options_(options) {
   validate(options);
   require_same_options(job, options);
-  hardware_ = choose_hardware(job, options);
+  hardware_ = choose_hardware(job, options, caller);
   warnings_ = hardware_.warnings;
 
   job.enter("open");
@@ -31,7 +31,8 @@ Source::Source(Job& job, const std::string& path, const Options& options,
 
 std::unique_ptr<Device> Source::open_device(int gpu) {
   if (gpu < 0) return make_host_device(mover_->pool());
-  return hardware_.runtime->open(gpu, gpu == hardware_.gpu ? options_.cuda_stream : nullptr);
+  return hardware_.runtime->open(gpu, hardware_.caller.allocator,
+                                 gpu == hardware_.gpu ? options_.cuda_stream : nullptr);
 }
 
 Report Source::report(const std::string& device, int64_t bytes_placed) {

@@ -13,7 +13,7 @@ class Source {
   /// Collective. Checks the options, chooses this rank's GPU, and reads the headers. `job` and
   /// `options` outlive it.
   Source(Job& job, const std::string& path, const Options& options,
-         const LayoutChoice& choose_layout = {});
+         const LayoutChoice& choose_layout = {}, const Caller& caller = {});
 
   Job& job() { return job_; }
   const Options& options() const { return options_; }

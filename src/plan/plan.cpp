@@ -16,8 +16,10 @@ struct RoundDraft {
   };
 
   Round round;
-  std::map<int, std::vector<Part>> packs_out;        ///< By seat.
-  std::map<int, std::vector<std::size_t>> packs_in;  ///< By sender: indices of `round.receipts`.
+  std::map<Pack, std::vector<Part>> packs_out;
+
+  /// By sender and pack: indices of `round.receipts`.
+  std::map<std::pair<int, Pack>, std::vector<std::size_t>> packs_in;
 };
 
 /// Writes down one rank's part of all the chunks.
@@ -34,6 +36,8 @@ class PlanWriter {
       if (round) add_receipts(chunk, *round);
     } else if (round) {
       add_staged_read(chunk, drafts_[*round]);
+    } else if (request_.stage_everything) {
+      add_local_read(chunk);
     } else {
       add_read(chunk, plan_.direct_reads);
     }
@@ -57,7 +61,7 @@ class PlanWriter {
 
  private:
   /// Where a region lands in this rank's tensor, if it holds it.
-  std::optional<Dims> landing(const Chunk& chunk, const Region& region) const {
+  std::optional<Dims> place_of(const Chunk& chunk, const Region& region) const {
     const Share::Holder* holder = request_.demands[chunk.slot].holder(mesh_, *region.share, rank_);
     if (holder == nullptr) return std::nullopt;
     return translated(region.box.origin, region.share->box.origin, holder->at);
@@ -68,23 +72,35 @@ class PlanWriter {
     Read& read = reads.emplace_back(Read{chunk.slot, chunk.piece, chunk.view});
     read.deliveries.reserve(chunk.regions.size());
     for (const Region& region : chunk.regions)
-      read.deliveries.push_back({region.box, landing(chunk, region)});
+      read.deliveries.push_back({region.box, place_of(chunk, region)});
     return read;
+  }
+
+  void add_local_read(const Chunk& chunk) {
+    std::vector<Round>& rounds = plan_.local_rounds;
+    local_parts_ += std::ssize(chunk.regions);
+    if (rounds.empty() || rounds.back().landing_bytes + chunk.view.bytes() > request_.budget.box ||
+        local_parts_ > kMostPartsInRound) {
+      rounds.emplace_back();
+      local_parts_ = std::ssize(chunk.regions);
+    }
+    add_read(chunk, rounds.back().reads).landing =
+        take(rounds.back().landing_bytes, chunk.view.bytes());
   }
 
   void add_staged_read(const Chunk& chunk, RoundDraft& draft) {
     Round& round = draft.round;
     Read& read = add_read(chunk, round.reads);
+    if (request_.stage_everything) read.landing = take(round.landing_bytes, chunk.view.bytes());
     for (std::size_t i = 0; i < chunk.regions.size(); ++i) {
       const Region& region = chunk.regions[i];
       const Route route = route_of(request_, chunk, region);
       plan_.bytes_sent += route.receivers * chunk.bytes(region);
-      if (route.pack >= 0) {
-        draft.packs_out[route.pack].push_back({round.reads.size() - 1, i});
-      } else if (route.staged) {
+      if (route.pack) {
+        draft.packs_out[*route.pack].push_back({round.reads.size() - 1, i});
+      } else if (route.receivers > 0) {
         const int64_t offset = take(round.outbox_bytes, chunk.bytes(region));
         read.deliveries[i].outbox_offset = offset;
-        if (route.receivers == 0) continue;
         request_.demands[chunk.slot].for_each_seat(mesh_, *region.share, [&](int seat) {
           send_to_seat(seat, offset, chunk.bytes(region), round);
         });
@@ -100,13 +116,13 @@ class PlanWriter {
 
   void add_receipts(const Chunk& chunk, int64_t number) {
     for (const Region& region : chunk.regions) {
-      const std::optional<Dims> at = landing(chunk, region);
+      const std::optional<Dims> at = place_of(chunk, region);
       if (!at) continue;
       RoundDraft& draft = drafts_[number];
       Round& round = draft.round;
       Receipt receipt{chunk.slot, View::dense({*at, region.box.shape}, chunk.view.dtype)};
-      if (route_of(request_, chunk, region).pack >= 0) {
-        draft.packs_in[chunk.reader].push_back(round.receipts.size());
+      if (const std::optional<Pack> pack = route_of(request_, chunk, region).pack) {
+        draft.packs_in[{chunk.reader, *pack}].push_back(round.receipts.size());
       } else {
         receipt.view.offset = take(round.inbox_bytes, chunk.bytes(region));
         receipt.sole_of = round.receives.size();
@@ -119,23 +135,24 @@ class PlanWriter {
   /// A pack follows the other messages to its peer, and ends with its last part's last byte.
   void lay_out_packs(RoundDraft& draft) const {
     Round& round = draft.round;
-    for (const auto& [seat, parts] : draft.packs_out) {
+    for (const auto& [seats, parts] : draft.packs_out) {
       Range pack{round.outbox_bytes, round.outbox_bytes};
       for (const auto& [read, index] : parts) {
         Delivery& delivery = round.reads[read].deliveries[index];
         const int64_t bytes = delivery.box.elements() * width(round.reads[read].view.dtype);
         pack.end = delivery.outbox_offset.emplace(take(round.outbox_bytes, bytes)) + bytes;
       }
-      send_to_seat(seat, pack.begin, pack.size(), round);
+      for (int i = 0; i < seats.count; ++i)
+        send_to_seat(seats.first + i, pack.begin, pack.size(), round);
     }
-    for (const auto& [sender, parts] : draft.packs_in) {
+    for (const auto& [origin, parts] : draft.packs_in) {
       Range pack{round.inbox_bytes, round.inbox_bytes};
       for (const std::size_t index : parts) {
         View& view = round.receipts[index].view;
         view.offset = take(round.inbox_bytes, view.bytes());
         pack.end = view.offset + view.bytes();
       }
-      round.receives.push_back({sender, pack.begin, pack.size()});
+      round.receives.push_back({origin.first, pack.begin, pack.size()});
     }
   }
 
@@ -149,6 +166,7 @@ class PlanWriter {
   int rank_;
   RoundKeeper keeper_;
   std::map<int64_t, RoundDraft> drafts_;
+  int64_t local_parts_ = 0;  ///< In the last local round.
   Plan plan_;
 };
 

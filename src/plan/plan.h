@@ -16,6 +16,9 @@ struct Read {
   const Piece* piece = nullptr;  ///< Borrowed from the request.
   View view;                     ///< A part of it.
   std::vector<Delivery> deliveries;
+
+  /// On a GPU: where all of it is uploaded, row-major, before its parts are delivered.
+  int64_t landing = 0;
 };
 
 /// One message, from the outbox or into the inbox.
@@ -42,6 +45,7 @@ struct Round {
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
   std::vector<Receipt> receipts;
+  int64_t landing_bytes = 0;
   int64_t outbox_bytes = 0;
   int64_t inbox_bytes = 0;
 };
@@ -53,8 +57,9 @@ struct Padding {
 
 /// One rank's part of a load. It writes each element of each of the rank's tensors exactly once.
 struct Plan {
-  std::vector<Read> direct_reads;  ///< These need no staging, and may run at any time.
-  std::vector<Round> rounds;       ///< In order of number.
+  std::vector<Read> direct_reads;   ///< These need no staging, and may run at any time.
+  std::vector<Round> local_rounds;  ///< The same for a GPU: rounds that have only reads.
+  std::vector<Round> rounds;        ///< In order of number.
   std::vector<Padding> padding;
 
   int64_t bytes_read = 0;

@@ -33,6 +33,9 @@ struct Demand {
   }
 };
 
+/// Unwanted bytes that are worth reading through, to save a request.
+constexpr int64_t cheap_gap(bool cached) { return cached ? 4 * kKiB : kMiB; }
+
 struct FileTraits {
   /// From a disk, a rank reads its own part where that lies in runs of at least this many bytes.
   /// Otherwise one rank reads a band of whole rows, and sends the others their parts.
@@ -73,7 +76,7 @@ struct PlanRequest {
   /// False if each rank reads all that it holds.
   bool exchange = true;
 
-  /// True for a GPU, where even a rank's own weights pass through its outbox.
+  /// True for a GPU, where even a rank's own weights pass through its staging.
   bool stage_everything = false;
 };
 

@@ -5,35 +5,47 @@
 namespace tpload {
 namespace {
 
-/// Keeps a round within what one NCCL group handles well.
+/// Bounds the requests that a transport has open.
 constexpr int64_t kMostMessagesInRound = 1024;
 
 }  // namespace
 
 Route route_of(const PlanRequest& request, const Chunk& chunk, const Region& region) {
-  if (!request.exchange) return {0, request.stage_everything};
+  if (!request.exchange) return {};
   const Mesh& mesh = request.mesh;
   const Demand& demand = request.demands[chunk.slot];
-  const int64_t seats = std::ssize(demand.stages) * std::ssize(region.share->holders);
+  const auto& holders = region.share->holders;
+  const int64_t seats = std::ssize(demand.stages) * std::ssize(holders);
   const bool reader_holds = demand.holder(mesh, *region.share, chunk.reader) != nullptr;
   Route route{seats * mesh.dp - (reader_holds ? 1 : 0)};
-  route.staged = route.receivers > 0 || request.stage_everything;
-  if (route.receivers > 0 && seats == 1 && chunk.bytes(region) <= request.budget.largest_packed) {
-    route.pack = mesh.seat(demand.stages.front(), region.share->holders.front().tp_index);
+  if (route.receivers == 0 || demand.stages.size() > 1 ||
+      chunk.bytes(region) > request.budget.largest_packed) {
+    return route;
+  }
+  if (seats == 1) {
+    route.pack = Pack{mesh.seat(demand.stages.front(), holders.front().tp_index)};
+  } else if (seats == mesh.tp) {
+    route.pack = Pack{mesh.seat(demand.stages.front(), 0), mesh.tp};
   }
   return route;
 }
 
+void RoundKeeper::Charge::add(const Charge& other) {
+  bytes += other.bytes;
+  messages += other.messages;
+  parts += other.parts;
+}
+
 int64_t RoundKeeper::Cursor::first_round_with_room(const Charge& charge, int64_t capacity) const {
   const bool fits = used.bytes + charge.bytes <= capacity &&
-                    used.messages + charge.messages <= kMostMessagesInRound;
+                    used.messages + charge.messages <= kMostMessagesInRound &&
+                    used.parts + charge.parts <= kMostPartsInRound;
   return fits || used.bytes == 0 ? round : round + 1;
 }
 
 void RoundKeeper::Cursor::add(int64_t to_round, const Charge& charge) {
   if (to_round != round) *this = {to_round, {}};
-  used.bytes += charge.bytes;
-  used.messages += charge.messages;
+  used.add(charge);
 }
 
 RoundKeeper::RoundKeeper(const PlanRequest& request)
@@ -46,13 +58,19 @@ std::optional<int64_t> RoundKeeper::reserve(const Chunk& chunk) {
   Charge outbox;
   for (const Region& region : chunk.regions) {
     const Route route = route_of(request_, chunk, region);
-    if (!route.staged) continue;
-    // Packs add at most one message for each peer, whatever they hold.
-    const Charge each{chunk.staged_bytes(region), route.pack < 0 ? 1 : 0};
-    outbox = {outbox.bytes + each.bytes, outbox.messages + each.messages * route.receivers};
-    if (route.receivers > 0) charge_inboxes(chunk, region, each);
+    if (route.receivers == 0) continue;
+    // Packs add at most two messages for each peer, whatever they hold.
+    const Charge each{chunk.staged_bytes(region), route.pack ? 0 : 1,
+                      request_.stage_everything ? 1 : 0};
+    outbox.add({each.bytes, each.messages * route.receivers});
+    charge_inboxes(chunk, region, each);
   }
   if (outbox.bytes == 0) return std::nullopt;
+  if (request_.stage_everything) {
+    // The whole chunk lands in a box of the same size first.
+    outbox.bytes = std::max(outbox.bytes, round_up(chunk.view.bytes(), kStagingAlignment));
+    outbox.parts = std::ssize(chunk.regions);
+  }
 
   const int64_t capacity = request_.budget.box;
   int64_t number = outboxes_[chunk.reader].first_round_with_room(outbox, capacity);
@@ -72,7 +90,7 @@ void RoundKeeper::charge_inboxes(const Chunk& chunk, const Region& region, const
     if (mesh.dp == 1 && seat == chunk.reader) return;
     Charge& total = inbox_charges_[seat];
     if (total.bytes == 0) charged_seats_.push_back(seat);
-    total = {total.bytes + charge.bytes, total.messages + charge.messages};
+    total.add(charge);
   });
 }
 

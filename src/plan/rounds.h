@@ -4,13 +4,21 @@
 
 namespace tpload {
 
+/// Bounds the table of a GPU's kernel.
+inline constexpr int64_t kMostPartsInRound = 4096;
+
+/// Small regions that go to the same seats share a message: to one seat, or to a whole stage.
+struct Pack {
+  int first = 0;
+  int count = 1;
+
+  auto operator<=>(const Pack&) const = default;
+};
+
 /// How one region of a chunk travels.
 struct Route {
   int64_t receivers = 0;  ///< The holders other than the reader.
-  bool staged = false;    ///< Whether it passes through the reader's outbox.
-
-  /// Small regions that go to one seat alone share a message: this is that seat, or -1.
-  int pack = -1;
+  std::optional<Pack> pack;
 };
 
 Route route_of(const PlanRequest& request, const Chunk& chunk, const Region& region);
@@ -21,8 +29,8 @@ class RoundKeeper {
  public:
   explicit RoundKeeper(const PlanRequest& request);
 
-  /// The first round in which the reader and all its receivers have room; none if nothing of the
-  /// chunk is staged. Call it once for each chunk, in the order that all ranks share.
+  /// The first round in which the reader and all its receivers have room; none if it has no
+  /// receivers. Call it once for each chunk, in the order that all ranks share.
   std::optional<int64_t> reserve(const Chunk& chunk);
 
   bool any_exchange() const { return any_exchange_; }
@@ -31,6 +39,9 @@ class RoundKeeper {
   struct Charge {
     int64_t bytes = 0;
     int64_t messages = 0;
+    int64_t parts = 0;
+
+    void add(const Charge& other);
   };
 
   /// How far an outbox or an inbox is filled, in the latest round that uses it.

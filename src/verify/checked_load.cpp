@@ -4,7 +4,6 @@
 #include "device/copy.h"
 #include "verify/held_bands.h"
 #include "verify/tensor_digests.h"
-#include "verify/values.h"
 
 namespace tpload {
 namespace {
@@ -27,14 +26,12 @@ class LoadCheck {
         checkpoint_(loader.checkpoint()),
         placement_(loader.placement()),
         tp_index_(placement_.mesh.tp_index_of(job_.rank())),
-        ranks_reread_(loader.source().options().exchange == Exchange::never && job_.size() > 1),
-        gpu_casts_(loader.source().hardware().gpu >= 0),
         first_slot_(first_slots(placement_)),
         as_read_(first_slot_.back()),
         as_held_(first_slot_.back()) {
     if (!checkpoint_.recorded_digests.empty()) stored_.emplace(checkpoint_);
     loader.source().mover().observe_reads(
-        [this](const Target& target, int, const Memory& read) { add_read(target.tensor, read); });
+        [this](const Target& target, int, const Memory& read) { add_read(target, read); });
   }
   ~LoadCheck() { loader_.source().mover().observe_reads(nullptr); }
   LoadCheck(const LoadCheck&) = delete;
@@ -60,10 +57,11 @@ class LoadCheck {
     return first_slot_[tensor] + (&share - slicing_of(tensor).shares.data());
   }
 
-  void add_read(std::size_t tensor, const Memory& read) {
+  void add_read(const Target& target, const Memory& read) {
+    const std::size_t tensor = target.tensor;
     for (const Share& share : slicing_of(tensor).near(read.view.box)) {
       const auto box = intersect(share.box, read.view.box);
-      if (!box || (ranks_reread_ && first_holder(placement_, tensor, share) != job_.rank()))
+      if (!box || (target.is_reread && first_holder(placement_, tensor, share) != job_.rank()))
         continue;
       const Memory part = read.narrowed(*box);
       if (stored_) stored_->add(tensor, part);
@@ -88,14 +86,12 @@ class LoadCheck {
   Digest digest_as_placed(std::size_t tensor, const Memory& part) const {
     const LogicalTensor& stored = checkpoint_.tensors[tensor];
     const DType dtype = placement_.tensors[tensor].dtype;
-    const bool nans_vary = gpu_casts_ && stored.dtype != dtype;
-    if (part.view.dtype == dtype && !nans_vary) return digest_box(part, stored.shape);
+    if (part.view.dtype == dtype) return digest_box(part, stored.shape);
     std::array<std::byte, 16 * kKiB> buffer;
     Digest sum = 0;
     for_each_window(View::dense(part.view.box, dtype), std::ssize(buffer), [&](const View& window) {
       const Memory cast{buffer.data(), View::dense(window.box, dtype)};
       copy_elements(part.narrowed(window.box), cast);
-      if (nans_vary) unify_nans(cast);
       sum += digest_box(cast, stored.shape);
     });
     return sum;
@@ -145,8 +141,6 @@ class LoadCheck {
   const Checkpoint& checkpoint_;
   const Placement& placement_;
   int tp_index_;
-  bool ranks_reread_;  ///< If not, the job reads each element once.
-  bool gpu_casts_;
   std::vector<std::size_t> first_slot_;
   DigestSums as_read_;
   DigestSums as_held_;

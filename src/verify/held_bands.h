@@ -7,8 +7,8 @@ namespace tpload {
 /// Gets a dense band of a tensor, in host memory and in the coordinates of the rank's tensor.
 using HeldVisitor = std::function<void(std::size_t held, const Memory& band)>;
 
-/// Visits all of a rank's tensors, on whatever device they are: those on the host in place, on
-/// `pool`'s threads; the others through a buffer within `staging`.
+/// Visits all of a rank's tensors on `pool`'s threads: those on the host in place, and the others
+/// in buffers within `staging`, some of which are being filled meanwhile.
 void for_each_held_band(Job& job, WorkerPool& pool, std::span<const HeldTensor> held,
                         int64_t staging, std::string_view own_work, const HeldVisitor& visit);
 

@@ -19,13 +19,13 @@ struct Specials {
   bool has_infinity;
 };
 
-/// Calls `visit(element, is_infinite)` for each one that is not finite.
+/// Calls `visit(is_infinite)` for each one that is not finite.
 template <class Bits, class Visit>
 void scan_specials(const Memory& band, Specials<Bits> specials, const Visit& visit) {
   // A loop of fixed length without branches is one that compilers vectorise.
   constexpr int64_t kGroup = 64;
   constexpr int64_t kWidth = sizeof(Bits);
-  std::byte* const data = band.data();
+  const std::byte* const data = band.data();
   const auto masked = [&](int64_t index) {
     Bits bits = 0;
     std::memcpy(&bits, data + index * kWidth, kWidth);
@@ -43,8 +43,7 @@ void scan_specials(const Memory& band, Specials<Bits> specials, const Visit& vis
       if (any == 0) continue;
     }
     for (int64_t i = first; i < std::min(first + kGroup, count); ++i) {
-      if (is_special(masked(i)))
-        visit(data + i * kWidth, specials.has_infinity && masked(i) == specials.least);
+      if (is_special(masked(i))) visit(specials.has_infinity && masked(i) == specials.least);
     }
   }
 }
@@ -141,15 +140,8 @@ Difference compare_run(DType a_dtype, const std::byte* a, DType b_dtype, const s
 
 NonFinite count_non_finite(const Memory& band) {
   NonFinite count;
-  for_each_non_finite(
-      band, [&](std::byte*, bool infinite) { ++(infinite ? count.infinities : count.nans); });
+  for_each_non_finite(band, [&](bool infinite) { ++(infinite ? count.infinities : count.nans); });
   return count;
-}
-
-void unify_nans(const Memory& band) {
-  for_each_non_finite(band, [&](std::byte* element, bool infinite) {
-    if (!infinite) std::memset(element, 0xff, width(band.view.dtype));
-  });
 }
 
 std::vector<Range> zero_runs(const Memory& band, int64_t shortest) {

@@ -22,9 +22,6 @@ struct NonFinite {
 
 NonFinite count_non_finite(const Memory& band);
 
-/// Gives all NaNs the same bits: a GPU's casts make other ones than the host's.
-void unify_nans(const Memory& band);
-
 /// The runs of zero bytes that are at least `shortest` long, or touch an end of the band and so may
 /// go on in the next.
 std::vector<Range> zero_runs(const Memory& band, int64_t shortest);

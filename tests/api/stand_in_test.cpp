@@ -14,7 +14,7 @@ class Room {
  public:
   Room(int gpu, int64_t count) : values_(count) {
     if (gpu < 0) return;
-    device_ = find_gpu_support().runtime->open(gpu, nullptr);
+    device_ = find_gpu_support().runtime->open(gpu, nullptr, nullptr);
     allocation_ = device_->allocate({{DType::float32, {count}}}).front();
   }
 
@@ -26,7 +26,8 @@ class Room {
     if (!device_) return values_;
     const int64_t bytes = std::ssize(values_) * width(DType::float32);
     const Buffer pinned = device_->host_buffer(bytes);
-    const PendingPtr copy = device_->download(pinned.get(), data(), bytes);
+    device_->prepare();
+    const PendingPtr copy = device_->download(std::array{Passage{pinned.get(), data(), bytes}});
     EXPECT_TRUE(poll_until(30, [&] { return is_done(copy); }));
     std::memcpy(values_.data(), pinned.get(), bytes);
     return values_;

@@ -1,4 +1,4 @@
-# A strict stand-in for CUDA, NCCL and LibTorch, on which the real GPU sources run without a GPU.
+# A strict stand-in for CUDA and NCCL, on which the real GPU sources run without a GPU.
 # LD_LIBRARY_PATH=build/stand_in selects it. It catches misuse, and says nothing about speed.
 #
 #   TPLOAD_STAND_IN_GPUS     how many GPUs there are (8); CUDA_VISIBLE_DEVICES picks among them
@@ -19,7 +19,7 @@ set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_include_directories(stand_in_driver SYSTEM PRIVATE ${cuda_includes})
 
 add_library(stand_in_objects OBJECT
-  fake_cudart.cpp fake_nccl.cpp fake_tensor_ops.cpp meeting.cpp memory.cpp sockets.cpp streams.cpp)
+  fake_cudart.cpp fake_launch.cpp fake_nccl.cpp meeting.cpp memory.cpp sockets.cpp streams.cpp)
 target_link_libraries(stand_in_objects PUBLIC tpload_cuda_objects)
 
 add_library(stand_in_cuda SHARED)

@@ -1,6 +1,8 @@
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstring>
 
@@ -55,7 +57,30 @@ void queue_plain_copy(CUstream_st& stream, const Region& to, const Region& from)
   });
 }
 
+// A context is the address of one of these, by device.
+std::array<std::byte, 1024> contexts;
+
+CUresult get_context(CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(&contexts.at(current_device()));
+  return CUDA_SUCCESS;
+}
+
+CUresult set_context(CUcontext context) {
+  current_device() = static_cast<int>(reinterpret_cast<std::byte*>(context) - contexts.data());
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function,
+                                             unsigned /*version*/, unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*status*/) {
+  const std::string_view name = symbol;
+  *function = name == "cuCtxGetCurrent"   ? reinterpret_cast<void*>(get_context)
+              : name == "cuCtxSetCurrent" ? reinterpret_cast<void*>(set_context)
+                                          : nullptr;
+  return cudaSuccess;
+}
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
@@ -88,6 +113,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
 cudaError_t cudaSetDevice(int device) {
   if (!exists(device)) return cudaErrorInvalidDevice;
   current_device() = device;
+  if (device == 0) ++tally().selections_of_gpu_0;
   return cudaSuccess;
 }
 
@@ -96,6 +122,31 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   *free = free_device_bytes();
   *total = gpu_capacity();
   return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** address, std::size_t size) {
+  const auto lock = lock_gpus();
+  ++tally().allocations;
+  *address = allocate_on_device(static_cast<std::int64_t>(size));
+  return *address == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+cudaError_t cudaFree(void* address) {
+  const auto lock = lock_gpus();
+  free_on_device(static_cast<std::byte*>(address));
+  return cudaSuccess;
+}
+
+// For torch_cuda.py, whose tensors lie in host memory.
+
+extern "C" void tpload_stand_in_lend(int device, void* address, std::int64_t bytes) {
+  const auto lock = lock_gpus();
+  lend(device, static_cast<std::byte*>(address), bytes);
+}
+
+extern "C" void tpload_stand_in_reclaim(void* address) {
+  const auto lock = lock_gpus();
+  reclaim(static_cast<std::byte*>(address));
 }
 
 cudaError_t cudaHostRegister(void* ptr, std::size_t size, unsigned /*flags*/) {
@@ -166,6 +217,7 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, std::size_t count, cudaM
   CUstream_st& queue = usable_stream(stream);
   const auto bytes = static_cast<std::int64_t>(count);
   if (kind == cudaMemcpyHostToDevice) {
+    ++tally().uploads;
     queue_upload(queue, device_region(dst, bytes), pinned_region(src, bytes));
   } else if (kind == cudaMemcpyDeviceToHost) {
     const Region to = pinned_region(dst, bytes);

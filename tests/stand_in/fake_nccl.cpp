@@ -21,6 +21,7 @@ namespace tpload::stand_in {
 struct NcclGroup {
   ncclComm* comm = nullptr;
   CUstream_st* stream = nullptr;
+  int messages = 0;
   std::map<int, Meeting> meetings;  ///< By peer; those that are not over.
 };
 
@@ -124,6 +125,7 @@ Meeting& join_open_group(ncclDataType_t datatype, int peer, ncclComm_t comm, cud
   if (open_group->comm != nullptr && (open_group->comm != comm || open_group->stream != queue)) {
     misuse("one group spans several streams or communicators");
   }
+  if (++open_group->messages > 100) misuse("a group has more than 100 messages, which can hang");
   open_group->comm = comm;
   open_group->stream = queue;
   return open_group->meetings[peer];
@@ -143,7 +145,7 @@ ncclComm_t new_communicator(const ncclUniqueId& id, int rank, int size) {
 void require_small_buffers(int max_ctas, int ranks) {
   const int64_t channels = max_ctas == NCCL_CONFIG_UNDEF_INT ? 32 : max_ctas;
   const int64_t mebibytes = 12 * channels * std::min(ranks - 1, 7);
-  if (mebibytes > 256) misuse("NCCL's buffers would take ", mebibytes, " MiB of the GPU");
+  if (mebibytes > 336) misuse("NCCL's buffers would take ", mebibytes, " MiB of the GPU");
 }
 
 /// Other threads go on meanwhile.

@@ -97,6 +97,21 @@ void free_on_device(std::byte* address) {
   block = {.device = block.device, .size = block.size, .freed = true};
 }
 
+void lend(int device, std::byte* address, int64_t bytes) {
+  if (bytes == 0) return;
+  require_no_nccl_group(device, "device memory was allocated");
+  memories().on_devices[number(address)] = std::make_shared<Block>(Block{device, bytes, address});
+  memories().used[device] += bytes;
+}
+
+void reclaim(std::byte* address) {
+  const auto entry = memories().on_devices.find(number(address));
+  if (entry == memories().on_devices.end()) return;
+  if (entry->second.use_count() > 1) misuse("device memory was freed while queued work uses it");
+  memories().used[entry->second->device] -= entry->second->size;
+  memories().on_devices.erase(entry);
+}
+
 void pin(void* address, int64_t bytes) {
   require_no_nccl_group(current_device(), "memory was pinned");
   auto block =

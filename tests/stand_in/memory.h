@@ -29,6 +29,10 @@ std::byte* allocate_on_device(int64_t bytes);
 void free_on_device(std::byte* address);
 int64_t free_device_bytes();
 
+/// Host memory counts as a device's, under its own address, until it is reclaimed.
+void lend(int device, std::byte* address, int64_t bytes);
+void reclaim(std::byte* address);
+
 void pin(void* address, int64_t bytes);
 void unpin(void* address);
 

@@ -76,40 +76,38 @@ TEST(MisuseDeathTest, HostCodeCannotTouchDeviceMemory) {
 
 TEST(MisuseDeathTest, Addresses) {
   expect_misuse("overrun a device block", [](TestRank& a, TestRank&) {
-    a.device->upload(a.target.get() + 1, a.host.get(), TestRank::kBytes);
+    a.upload(a.target.get() + 1, a.host.get(), TestRank::kBytes);
   });
   expect_misuse("device memory was used after it was freed", [](TestRank& a, TestRank&) {
     std::byte* const stale = a.target.get();
     a.target.reset();
-    a.device->upload(stale, a.host.get(), 4);
+    a.upload(stale, a.host.get(), 4);
   });
   expect_misuse("not pinned memory", [](TestRank& a, TestRank&) {
     const std::array<std::byte, 4> pageable{};
-    a.device->upload(a.target.get(), pageable.data(), 4);
+    a.upload(a.target.get(), pageable.data(), 4);
   });
-  expect_misuse("memory of cuda:2 was used on cuda:1", [](TestRank& a, TestRank& b) {
-    a.device->upload(b.target.get(), a.host.get(), 4);
-  });
+  expect_misuse("memory of cuda:2 was used on cuda:1",
+                [](TestRank& a, TestRank& b) { a.upload(b.target.get(), a.host.get(), 4); });
 }
 
 TEST(MisuseDeathTest, MissingWaits) {
   expect_misuse("changed before its upload", [](TestRank& a, TestRank&) {
-    const PendingPtr upload = a.device->upload(a.target.get(), a.host.get(), 4);
+    const PendingPtr upload = a.upload(a.target.get(), a.host.get(), 4);
     *a.host = std::byte{1};
     await(upload);
   });
   expect_misuse("device memory was freed while queued work", [](TestRank& a, TestRank&) {
-    a.device->upload(a.target.get(), a.host.get(), 4);
+    a.upload(a.target.get(), a.host.get(), 4);
     a.target.reset();
   });
   expect_misuse("pinned memory was freed while queued work", [](TestRank& a, TestRank&) {
-    a.device->upload(a.target.get(), a.host.get(), 4);
+    a.upload(a.target.get(), a.host.get(), 4);
     a.host.reset();
   });
   expect_misuse("a fresh block was used without waiting", [](TestRank& a, TestRank&) {
-    const DeviceGuard guard(1);
-    const auto fresh = tensor_ops::allocate(1, {DType::uint8, {4}});
-    if (fresh) await(a.device->upload(fresh->data, a.host.get(), 4));
+    const Buffer fresh = a.device->device_buffer(4);
+    await(a.upload(fresh.get(), a.host.get(), 4));
   });
 }
 
@@ -140,10 +138,18 @@ TEST(MisuseDeathTest, WhatCanWaitOnABlockedNcclKernel) {
     strand(a, b);
     a.device->host_buffer(4);
   });
-  expect_misuse("float64 to bfloat16 first ran while an NCCL group", [](TestRank& a, TestRank& b) {
-    strand(a, b);
-    a.device->place({{{a.source.get(), View::dense(Box::whole({1}), DType::float64)},
-                      {a.target.get(), View::dense(Box::whole({1}), DType::bfloat16)}}});
+  expect_misuse("the kernel first ran while an NCCL group", [](TestRank&, TestRank&) {
+    const auto unprepared = runtime().open(3, nullptr, nullptr);
+    ++nccl_groups_in_flight(3);
+    unprepared->prepare();
+  });
+}
+
+TEST(MisuseDeathTest, LargeGroups) {
+  expect_misuse("more than 100 messages", [](TestRank& a, TestRank&) {
+    ncclComm_t comm = ready_communicator();
+    ncclGroupStart();
+    for (int i = 0; i <= 100; ++i) ncclSend(a.source.get(), 4, ncclUint8, 1, comm, nullptr);
   });
 }
 

@@ -6,7 +6,6 @@
 void CUstream_st::push(std::function<bool()> step) {
   work.push_back(std::move(step));
   ++queued;
-  ++tpload::stand_in::tally().stream_steps;
   polls = 0;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -47,7 +48,9 @@ void require_no_nccl_group(int device, const Parts&... what) {
 /// The calls that would cost a real GPU's host thread microseconds each, or more.
 struct Tally {
   std::int64_t allocations = 0;
-  std::int64_t stream_steps = 0;
+  std::int64_t launches = 0;
+  std::int64_t uploads = 0;
+  std::atomic<std::int64_t> selections_of_gpu_0 = 0;  ///< The first makes a context there.
 };
 Tally& tally();
 

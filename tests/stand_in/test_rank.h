@@ -35,24 +35,36 @@ inline void await_group_in_flight(int device) {
 /// One GPU with some staging. The tests drive several of these from one process.
 struct TestRank {
   static constexpr int64_t kBytes = kMiB;
+  static constexpr int64_t kMostCopies = 2000;
 
   explicit TestRank(int index)
-      : device(runtime().open(index, nullptr)),
+      : device(runtime().open(index, nullptr, nullptr)),
         host(device->host_buffer(kBytes)),
         source(device->device_buffer(kBytes)),
-        target(device->device_buffer(kBytes)) {
-    device->prepare({});
+        target(device->device_buffer(kBytes)),
+        copier(device->copier(kMostCopies)) {
+    device->prepare();
   }
+
+  PendingPtr upload(std::byte* to, const std::byte* from, int64_t bytes) const {
+    return copier->run(std::array{Passage{to, from, bytes}}, {});
+  }
+
+  PendingPtr download(const std::byte* from, int64_t bytes) const {
+    return device->download(std::array{Passage{host.get(), from, bytes}});
+  }
+
+  PendingPtr place(std::vector<Copy> copies) const { return copier->run({}, std::move(copies)); }
 
   template <class T>
   void write(std::byte* address, const std::vector<T>& values) const {
     std::memcpy(host.get(), values.data(), values.size() * sizeof(T));
-    await(device->upload(address, host.get(), values.size() * sizeof(T)));
+    await(upload(address, host.get(), values.size() * sizeof(T)));
   }
 
   template <class T>
   std::vector<T> read(const std::byte* address, int64_t count) const {
-    await(device->download(host.get(), address, count * sizeof(T)));
+    await(download(address, count * sizeof(T)));
     std::vector<T> values(count);
     std::memcpy(values.data(), host.get(), count * sizeof(T));
     return values;
@@ -62,6 +74,7 @@ struct TestRank {
   Buffer host;
   Buffer source;
   Buffer target;
+  std::unique_ptr<Copier> copier;
   std::unique_ptr<Transport> transport;
 };
 

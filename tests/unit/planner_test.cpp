@@ -5,7 +5,9 @@
 #include <random>
 
 #include "plan/chunks.h"
+#include "plan/exchange_gain.h"
 #include "plan/plan.h"
+#include "plan/rounds.h"
 
 // Plays all ranks' plans against each other. A stored byte's value is its place in the files, so
 // each element of each rank's tensors shows where it came from.
@@ -213,17 +215,38 @@ class Simulation {
         ++times_read_[values.emplace_back(stored_at(read.piece->file, read.view, row, column))];
       });
       if (delivery.at) write(rank, read.slot, {*delivery.at, delivery.box.shape}, values);
-      EXPECT_TRUE(delivery.outbox_offset || !job_.request.stage_everything);
       if (!delivery.outbox_offset) continue;
       put(outbox, *delivery.outbox_offset, values, std::ssize(values) * width(read.view.dtype));
+    }
+  }
+
+  void expect_landings_apart(const Round& round) const {
+    EXPECT_LE(round.landing_bytes, job_.request.budget.box);
+    Outbox landed;
+    for (const Read& each : round.reads) {
+      put(landed, each.landing, {}, each.view.bytes());
+      EXPECT_LE(each.landing + each.view.bytes(), round.landing_bytes);
     }
   }
 
   void send(int rank, const Plan& plan) {
     Outbox outbox;
     for (const Read& direct : plan.direct_reads) read(rank, direct, outbox);
+    EXPECT_TRUE(job_.request.stage_everything ? plan.direct_reads.empty()
+                                              : plan.local_rounds.empty());
+    for (const Round& round : plan.local_rounds) {
+      expect_landings_apart(round);
+      for (const Read& own : round.reads) read(rank, own, outbox);
+    }
     EXPECT_TRUE(outbox.empty());
     for (const Round& round : plan.rounds) {
+      if (job_.request.stage_everything) expect_landings_apart(round);
+      // Nothing waits for an exchange that it has no part in.
+      for (const Read& staged : round.reads) {
+        EXPECT_TRUE(std::ranges::any_of(staged.deliveries, [](const Delivery& each) {
+          return each.outbox_offset.has_value();
+        }));
+      }
       EXPECT_LE(std::max(round.outbox_bytes, round.inbox_bytes), job_.request.budget.box);
       outbox.clear();
       for (const Read& staged : round.reads) read(rank, staged, outbox);
@@ -348,6 +371,60 @@ TEST(Planner, RanksShareTheBandsThatLieBetweenTheirOwnParts) {
     request.demands.push_back({{&pieces[i], 1}, &slicings[i % 2], {&kStage, 1}});
   }
   EXPECT_EQ(make_plan(request, 0).bytes_read, make_plan(request, 1).bytes_read);
+}
+
+namespace {
+
+/// `count` equal bf16 tensors, end to end in one file, for GPUs.
+struct UniformJob {
+  static constexpr int kStage = 0;
+
+  UniformJob(const Mesh& mesh, const Dims& shape, std::optional<int> split_axis, int count)
+      : pieces(count),
+        request{.mesh = mesh,
+                .files = {{}},
+                .budget = StagingBudget::divide(256 * kMiB, mesh.dp, false),
+                .stage_everything = true} {
+    const int64_t extent = shape[split_axis.value_or(0)];
+    const SplitRule rule{split_axis.value_or(0), {Split{"", Split::Kind::rows, extent, 1, extent}}};
+    slicing = slice_tensor(shape, split_axis ? &rule : nullptr, mesh.tp);
+    request.demands.reserve(count);
+    for (int i = 0; i < count; ++i) {
+      pieces[i].view = View::dense(Box::whole(shape), DType::bfloat16, 2 * shape.product() * i);
+      request.demands.push_back({{&pieces[i], 1}, &slicing, {&kStage, 1}});
+    }
+  }
+
+  Slicing slicing;
+  std::vector<Piece> pieces;
+  PlanRequest request;
+};
+
+}  // namespace
+
+TEST(Planner, SmallReplicatedTensorsShareMessagesAndFitAKernelsTable) {
+  const UniformJob job({8}, {4, 16}, std::nullopt, 20000);
+  const Plan plan = make_plan(job.request, 3);
+  ASSERT_FALSE(plan.rounds.empty());
+  for (const Round& round : plan.rounds) {
+    EXPECT_LE(round.sends.size() + round.receives.size(), 14U);
+    EXPECT_LE(std::ssize(round.receipts), kMostPartsInRound);
+  }
+}
+
+TEST(Planner, NcclIsStartedOnlyWhereItSavesMoreThanItsStart) {
+  const auto repays = [](const Mesh& mesh, std::optional<int> axis, int tensors, FileTraits file) {
+    UniformJob job(mesh, {8192, 8192}, axis, tensors);
+    job.request.files = {std::move(file)};
+    return exchange_repays_nccl_start(job.request);
+  };
+  const FileTraits cold;
+  const FileTraits cached{.cached = true};
+  EXPECT_FALSE(repays({8}, 1, 1, cold));
+  EXPECT_TRUE(repays({8}, 1, 100, cold));
+  EXPECT_FALSE(repays({8}, 1, 100, cached));
+  EXPECT_TRUE(repays({1, 1, 8}, std::nullopt, 1000, cached));
+  EXPECT_TRUE(repays({8}, 1, 1, {.readers = {0}, .cached = true}));
 }
 
 TEST(Planner, TheLeastStagingHoldsAllItsBuffers) {

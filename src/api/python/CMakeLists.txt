@@ -7,7 +7,7 @@ if(NOT Python_FOUND OR NOT TPLOAD_PYBIND11_INCLUDE_DIR)
 endif()
 
 Python_add_library(tpload_python MODULE WITH_SOABI)
-add_sources(tpload_python calls.cpp conversions.cpp group_peers.cpp module.cpp)
+add_sources(tpload_python caller.cpp calls.cpp conversions.cpp group_peers.cpp module.cpp)
 set_target_properties(tpload_python PROPERTIES
   OUTPUT_NAME _native UNITY_BUILD_MODE GROUP CXX_VISIBILITY_PRESET hidden)
 target_include_directories(tpload_python SYSTEM PRIVATE

@@ -47,20 +47,20 @@ struct ExportedBytes {
   std::any owner;
 };
 
-py::object to_capsule(const OwnedTensor& tensor) {
+py::object to_memory(const OwnedTensor& tensor) {
+  if (const auto* made = std::any_cast<SharedObject>(&tensor.allocation.owner)) return **made;
   const int64_t count = tensor.type.shape.product() * width(tensor.type.dtype);
   if (count == 0) return py::none();
   auto* exported = new ExportedBytes{{}, count, tensor.allocation.owner};
-  exported->managed = {
-      .dl_tensor = {.data = tensor.allocation.data,
-                    .device = {tensor.gpu < 0 ? kDLCPU : kDLCUDA, std::max(tensor.gpu, 0)},
-                    .ndim = 1,
-                    .dtype = {kDLUInt, 8, 1},
-                    .shape = &exported->count},
-      .manager_ctx = exported,
-      .deleter = [](DLManagedTensor* self) {
-        delete static_cast<ExportedBytes*>(self->manager_ctx);
-      }};
+  exported->managed = {.dl_tensor = {.data = tensor.allocation.data,
+                                     .device = {kDLCPU, 0},
+                                     .ndim = 1,
+                                     .dtype = {kDLUInt, 8, 1},
+                                     .shape = &exported->count},
+                       .manager_ctx = exported,
+                       .deleter = [](DLManagedTensor* self) {
+                         delete static_cast<ExportedBytes*>(self->manager_ctx);
+                       }};
   // Whoever takes the memory renames the capsule.
   return py::capsule(&exported->managed, kUnusedCapsule, [](PyObject* capsule) {
     if (PyCapsule_IsValid(capsule, kUnusedCapsule) == 0) return;
@@ -103,8 +103,7 @@ Recipient to_recipient(const py::handle& recipient) {
 
 py::tuple to_python(const OwnedTensor& tensor) {
   const std::vector<int64_t> shape(tensor.type.shape.begin(), tensor.type.shape.end());
-  return py::make_tuple(tensor.names, info(tensor.type.dtype).name, shape, tensor.gpu,
-                        to_capsule(tensor));
+  return py::make_tuple(tensor.names, info(tensor.type.dtype).name, shape, to_memory(tensor));
 }
 
 }  // namespace tpload

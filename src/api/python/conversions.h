@@ -15,7 +15,8 @@ Options to_options(const Settings& settings);
 std::vector<Slot> to_slots(const py::handle& slots);
 Recipient to_recipient(const py::handle& recipient);
 
-/// The memory leaves as a DLPack capsule, so that this module needs no LibTorch.
+/// Host memory leaves as a DLPack capsule, so that this module needs no LibTorch. A GPU's is the
+/// tensor that Python made.
 py::tuple to_python(const OwnedTensor& tensor);
 
 }  // namespace tpload

@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "api/mapped.h"
+#include "api/python/caller.h"
 #include "api/python/conversions.h"
 #include "api/python/group_peers.h"
 #include "formats/checkpoint_path.h"
@@ -54,13 +55,14 @@ void end_mpi() {
 
 Loaded load(Job& job, const std::string& path, const Settings& settings) {
   const Options options = to_options(settings);
-  Loader loader(job, path, options);
+  Loader loader(job, path, options, {}, python_caller());
   return load_weights(loader);
 }
 
 Filled fill_slots(Job& job, const std::string& path, const Settings& settings,
                   const py::object& recipient, const py::object& allocate) {
-  FillRequest request{.recipient = to_recipient(recipient), .owner = share(allocate)};
+  FillRequest request{
+      .recipient = to_recipient(recipient), .owner = share(allocate), .caller = python_caller()};
   request.allocate = [&](std::size_t slot, DType dtype, int gpu) {
     return reinterpret_cast<std::byte*>(
         in_python([&] { return allocate(slot, info(dtype).name, gpu).cast<std::uintptr_t>(); }));
@@ -71,13 +73,16 @@ Filled fill_slots(Job& job, const std::string& path, const Settings& settings,
 Mapped load_with_map(Job& job, const std::string& path, const Settings& settings,
                      const py::object& recipient) {
   const Recipient model = to_recipient(recipient);
-  return without_gil([&] { return load_mapped(job, path, to_options(settings), model); });
+  return without_gil(
+      [&] { return load_mapped(job, path, to_options(settings), model, python_caller()); });
 }
 
 void save(Job& job, const Origin& origin, const py::object& slots, const std::string& folder,
           const Settings& settings, bool force) {
   const std::vector<Slot> tensors = to_slots(slots);
-  without_gil([&] { save_weights(job, origin, tensors, folder, to_options(settings), force); });
+  without_gil([&] {
+    save_weights(job, origin, tensors, folder, to_options(settings), force, python_caller());
+  });
 }
 
 std::string plan_json(const std::string& path, const Settings& settings) {
@@ -148,6 +153,7 @@ void define_module(py::module_& module) {
       .def("save", save);
   module.def("run", run);
   module.def("end_mpi", end_mpi, WithoutGil());
+  module.def("disconnect", drop_kept_nccl, WithoutGil());
   module.def("plan", plan_json, WithoutGil());
   module.def("inspect", inspect_json, WithoutGil());
 }

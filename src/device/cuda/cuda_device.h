@@ -2,11 +2,12 @@
 
 #include <cuda_runtime_api.h>
 
-#include "device/device.h"
+#include "device/gpu_allocator.h"
 
 namespace tpload {
 
-/// Its work is ordered after torch's current stream, and after `caller_stream` unless that is null.
-std::unique_ptr<Device> make_cuda_device(int index, cudaStream_t caller_stream);
+/// As `GpuRuntime::open` describes it. The allocator outlives it.
+std::unique_ptr<Device> make_cuda_device(int index, GpuAllocator& allocator,
+                                         cudaStream_t caller_stream);
 
 }  // namespace tpload

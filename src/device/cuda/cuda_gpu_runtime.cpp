@@ -30,6 +30,10 @@ std::string format_bus_id(const cudaDeviceProp& properties) {
   return text.data();
 }
 
+GpuAllocator& or_plain(GpuAllocator* allocator) {
+  return allocator != nullptr ? *allocator : plain_allocator();
+}
+
 class CudaGpuRuntime final : public GpuRuntime {
  public:
   std::string cuda_version() const override {
@@ -57,10 +61,13 @@ class CudaGpuRuntime final : public GpuRuntime {
     return std::async(std::launch::async, [device = existing(index)] { cudaSetDevice(device); });
   }
 
-  int64_t free_bytes(int index) override { return free_gpu_bytes(existing(index)); }
+  int64_t free_bytes(int index, GpuAllocator* allocator) override {
+    return free_gpu_bytes(existing(index), or_plain(allocator));
+  }
 
-  std::unique_ptr<Device> open(int index, void* caller_stream) override {
-    return make_cuda_device(existing(index), static_cast<cudaStream_t>(caller_stream));
+  std::unique_ptr<Device> open(int index, GpuAllocator* allocator, void* caller_stream) override {
+    return make_cuda_device(existing(index), or_plain(allocator),
+                            static_cast<cudaStream_t>(caller_stream));
   }
 
   std::string new_nccl_id() override { return make_nccl_id(); }

@@ -1,18 +1,19 @@
 #pragma once
 
-#include "device/device.h"
-
-// Memory from torch's allocator. Work on torch's current stream may still be using a fresh block.
+#include "device/gpu_allocator.h"
 
 namespace tpload {
 
-/// Free on the card, or cached and unused in torch's allocator.
-int64_t free_gpu_bytes(int device);
+/// For the command, which has no torch: all the tensors of a call share one cudaMalloc.
+GpuAllocator& plain_allocator();
 
-/// With few calls of cudaMalloc, however many tensors there are.
-std::vector<Allocation> allocate_gpu_tensors(int device, const std::vector<TensorType>& tensors);
+/// Free on the card, or idle in the allocator's cache.
+int64_t free_gpu_bytes(int device, GpuAllocator& allocator);
 
-/// Unlike cudaFree, freeing it never waits for the GPU.
-Buffer allocate_gpu_staging(int device, int64_t bytes);
+// These throw if the memory runs out.
+
+std::vector<Allocation> allocate_gpu_tensors(int device, GpuAllocator& allocator,
+                                             std::span<const TensorType> tensors);
+Buffer allocate_gpu_staging(int device, GpuAllocator& allocator, int64_t bytes);
 
 }  // namespace tpload

@@ -9,7 +9,7 @@
 namespace tpload {
 namespace {
 
-/// The runtime remembers its last error, and torch would report it as its own.
+/// The runtime remembers its last error, and the next launch would report it as its own.
 cudaError_t forgotten(cudaError_t code) {
   if (code != cudaSuccess) cudaGetLastError();
   return code;
@@ -31,12 +31,37 @@ std::string_view remedy_for(cudaError_t code) {
     case cudaErrorMemoryAllocation:
       return "free memory on this GPU, or use more ranks";
     case cudaErrorInsufficientDriver:
-      return "update the NVIDIA driver, or build against a torch for an older CUDA";
+      return "update the NVIDIA driver, or build tpload with an older CUDA toolkit";
+    case cudaErrorNoKernelImageForDevice:
+      return "tpload needs compute capability 8.0 or later; load with --device cpu";
     case cudaErrorDevicesUnavailable:
       return "another process holds this GPU in exclusive mode; give each rank its own";
     default:
       return "check this GPU with nvidia-smi, or load with --device cpu";
   }
+}
+
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kSignaturesOf = 12000;
+  void* address = nullptr;
+  check_cuda(
+      cudaGetDriverEntryPointByVersion(name, &address, kSignaturesOf, cudaEnableDefault, nullptr),
+      "cudaGetDriverEntryPointByVersion");
+  if (address == nullptr) throw failure("the NVIDIA driver lacks ", name, "; update it");
+  return reinterpret_cast<Function*>(address);
+}
+
+struct Driver {
+  decltype(cuCtxGetCurrent)* get_context =
+      driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set_context =
+      driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
 }
 
 // Registering pages that are already there is faster than cudaMallocHost.
@@ -58,6 +83,14 @@ void check_cuda(cudaError_t code, std::string_view call) {
   if (forgotten(code) == cudaSuccess) return;
   throw failure(call, " failed: ", cudaGetErrorString(code), "; ", remedy_for(code));
 }
+
+DeviceGuard::DeviceGuard(int device) {
+  driver().get_context(&previous_);
+  check_cuda(cudaSetDevice(device), "cudaSetDevice");
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has found the driver's functions.
+DeviceGuard::~DeviceGuard() { driver().set_context(previous_); }
 
 Event::Event(int device) : device_(device) {
   const DeviceGuard guard(device_);
@@ -93,6 +126,13 @@ Stream::~Stream() {
   call_without_throwing(device_, [&] { return cudaStreamDestroy(stream_); });
 }
 
+void Stream::copy(std::span<const Passage> passages, cudaMemcpyKind kind) const {
+  const DeviceGuard guard(device_);
+  for (const auto& [to, from, bytes] : passages) {
+    if (bytes > 0) check_cuda(cudaMemcpyAsync(to, from, bytes, kind, stream_), "cudaMemcpyAsync");
+  }
+}
+
 void Stream::wait_for(const Event& event) const {
   const DeviceGuard guard(device_);
   check_cuda(cudaStreamWaitEvent(stream_, event.get(), 0), "cudaStreamWaitEvent");
@@ -101,6 +141,17 @@ void Stream::wait_for(const Event& event) const {
 bool Stream::is_idle() const noexcept {
   return call_without_throwing(device_, [&] { return cudaStreamQuery(stream_); }) !=
          cudaErrorNotReady;
+}
+
+Buffer cuda_malloc(int device, int64_t bytes) {
+  const DeviceGuard guard(device);
+  void* address = nullptr;
+  const cudaError_t code = forgotten(cudaMalloc(&address, bytes));
+  if (code == cudaErrorMemoryAllocation) return nullptr;
+  check_cuda(code, "cudaMalloc");
+  return {static_cast<std::byte*>(address), [device](std::byte* data) {
+            call_without_throwing(device, [&] { return cudaFree(data); });
+          }};
 }
 
 PinnedBuffer start_pinning(int device, int64_t bytes) {

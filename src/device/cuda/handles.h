@@ -1,11 +1,11 @@
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <future>
 #include <string_view>
 
-#include "device/cuda/tensor_ops.h"
 #include "device/device.h"
 
 // Owners of the CUDA runtime's resources. Each selects its own device for every call.
@@ -15,15 +15,17 @@ namespace tpload {
 /// Throws unless `code` is cudaSuccess.
 void check_cuda(cudaError_t code, std::string_view call);
 
+/// Makes a GPU the thread's current one for a while. It puts the old context back through the
+/// driver: cudaSetDevice would make one on GPU 0, at hundreds of MiB for every rank.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : previous_(tensor_ops::enter_device(device)) {}
+  explicit DeviceGuard(int device);
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
-  ~DeviceGuard() { tensor_ops::leave_device(previous_); }
+  ~DeviceGuard();
 
  private:
-  int previous_;
+  CUcontext previous_ = nullptr;
 };
 
 /// Done once all that was queued on a stream before it has run.
@@ -56,6 +58,8 @@ class Stream {
   cudaStream_t get() const { return stream_; }
   PendingPtr mark() const { return std::make_unique<Event>(device_, stream_); }
 
+  void copy(std::span<const Passage> passages, cudaMemcpyKind kind) const;
+
   /// Later work on this stream waits for the event; the host does not.
   void wait_for(const Event& event) const;
 
@@ -66,6 +70,9 @@ class Stream {
   int device_;
   cudaStream_t stream_ = nullptr;
 };
+
+/// Null if the GPU's memory has run out. Freeing it waits for the whole GPU.
+Buffer cuda_malloc(int device, int64_t bytes);
 
 /// Page-aligned host memory, which the host may use at once.
 struct PinnedBuffer {

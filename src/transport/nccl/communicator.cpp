@@ -1,7 +1,5 @@
 #include "transport/nccl/communicator.h"
 
-#include <algorithm>
-#include <bit>
 #include <limits>
 #include <utility>
 
@@ -12,13 +10,9 @@ namespace tpload {
 namespace {
 
 /// NCCL takes 12 MiB of GPU memory for each channel to each peer on the same host, and connects
-/// each on its own. Its default over NVLink, 32 channels, comes to 2.6 GiB among 8 GPUs.
-int channels_for(int ranks) {
-  constexpr unsigned kConnections = 16;
-  constexpr unsigned kMostChannels = 8;
-  const unsigned peers_on_host = std::clamp(ranks - 1, 1, 7);
-  return static_cast<int>(std::min(std::bit_floor(kConnections / peers_on_host), kMostChannels));
-}
+/// each on its own. Its default over NVLink, 32 channels, comes to 2.6 GiB among 8 GPUs. This is as
+/// many as the default staging leaves room for in 512 MiB.
+int channels_for(int ranks) { return ranks <= 4 ? 8 : 4; }
 
 }  // namespace
 
@@ -51,12 +45,12 @@ bool Communicator::is_free() {
   return true;
 }
 
-void Communicator::launch(const std::vector<Message>& sends, const std::vector<Message>& receives) {
+void Communicator::launch(const MessageGroup& group) {
   check_nccl(ncclGroupStart(), "ncclGroupStart");
   try {
-    for (const auto& [peer, data, bytes] : receives)
+    for (const auto& [peer, data, bytes] : group.receives)
       check_nccl(ncclRecv(data, bytes, ncclUint8, peer, comm_, stream_.get()), "ncclRecv");
-    for (const auto& [peer, data, bytes] : sends)
+    for (const auto& [peer, data, bytes] : group.sends)
       check_nccl(ncclSend(data, bytes, ncclUint8, peer, comm_, stream_.get()), "ncclSend");
   } catch (...) {
     ncclGroupEnd();  // An open group would swallow the abort.

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "device/cuda/handles.h"
-#include "transport/transport.h"
+#include "transport/nccl/groups.h"
 
 namespace tpload {
 
@@ -26,7 +26,7 @@ class Communicator {
   bool is_free();
 
   /// One group. It is on the stream only once the communicator is free again.
-  void launch(const std::vector<Message>& sends, const std::vector<Message>& receives);
+  void launch(const MessageGroup& group);
 
   const Stream& stream() const { return stream_; }
 

@@ -65,7 +65,7 @@ void NcclThread::pump() {
 
   if (launching_) launched_.push_back({launching_, communicator_.stream().mark()});
   launching_ = take_waiting();
-  if (launching_) communicator_.launch(launching_->sends, launching_->receives);
+  if (launching_) communicator_.launch(launching_->messages);
 }
 
 std::shared_ptr<NcclThread::Group> NcclThread::take_waiting() {

@@ -16,8 +16,7 @@ namespace tpload {
 class NcclThread {
  public:
   struct Group {
-    std::vector<Message> sends;
-    std::vector<Message> receives;
+    MessageGroup messages;
     std::atomic<bool> done = false;
   };
 

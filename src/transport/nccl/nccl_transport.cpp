@@ -27,7 +27,8 @@ void require_supported_nccl() {
   const int code = nccl_version_code();
   if (code < kOldestNccl || code / 10000 != NCCL_MAJOR) {
     throw failure("NCCL ", loaded_nccl_version(), " is loaded, but tpload was built for ",
-                  NCCL_MAJOR, ".", NCCL_MINOR, "; take the other NCCL out of LD_LIBRARY_PATH");
+                  NCCL_MAJOR, ".", NCCL_MINOR,
+                  "; build it again beside the torch that it runs with");
   }
 }
 
@@ -49,8 +50,11 @@ class NcclExchange final : public Pending {
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(int device, ncclComm_t borrowed, std::function<void(Communicator&)> start)
-      : work_(std::make_shared<NcclThread>(device, borrowed)),
+  NcclTransport(int device, int rank, int size, ncclComm_t borrowed,
+                std::function<void(Communicator&)> start)
+      : rank_(rank),
+        size_(size),
+        work_(std::make_shared<NcclThread>(device, borrowed)),
         thread_(&NcclThread::run, work_, std::move(start)) {}
 
   ~NcclTransport() override {
@@ -75,11 +79,14 @@ class NcclTransport final : public Transport {
     if (order_ != Order::exchange)
       throw failure("the NCCL connection was used after it was closed");
     if (sends.empty() && receives.empty()) return nullptr;
-    auto group = std::make_shared<NcclThread::Group>();
-    group->sends = std::move(sends);
-    group->receives = std::move(receives);
-    work_->submit(group);
-    return std::make_unique<NcclExchange>(work_, std::move(group));
+    std::shared_ptr<NcclThread::Group> last;
+    for (MessageGroup& messages :
+         cut_into_groups({std::move(sends), std::move(receives)}, rank_, size_)) {
+      last = std::make_shared<NcclThread::Group>();
+      last->messages = std::move(messages);
+      work_->submit(last);
+    }
+    return std::make_unique<NcclExchange>(work_, std::move(last));
   }
 
   /// A slow shutdown goes on in the background, since the job must watch its ranks meanwhile.
@@ -104,6 +111,8 @@ class NcclTransport final : public Transport {
     poll_until(seconds, [&] { return work_->has_ended(); });
   }
 
+  int rank_;
+  int size_;
   std::shared_ptr<NcclThread> work_;
   std::thread thread_;
   Order order_ = Order::exchange;
@@ -132,7 +141,7 @@ std::unique_ptr<Transport> connect_nccl(int device, const std::string& id, int r
   }
   std::memcpy(unique_id.internal, id.data(), id.size());
   return std::make_unique<NcclTransport>(
-      device, nullptr, [=](Communicator& own) { own.start(unique_id, rank, size); });
+      device, rank, size, nullptr, [=](Communicator& own) { own.start(unique_id, rank, size); });
 }
 
 std::unique_ptr<Transport> borrow_nccl(int device, void* communicator, int rank, int size) {
@@ -150,7 +159,7 @@ std::unique_ptr<Transport> borrow_nccl(int device, void* communicator, int rank,
                   " on cuda:", its_device, ", but the load is rank ", rank, " of ", size,
                   " on cuda:", device, "; pass one over the same ranks, in the same order");
   }
-  return std::make_unique<NcclTransport>(device, comm, [](Communicator&) {});
+  return std::make_unique<NcclTransport>(device, rank, size, comm, [](Communicator&) {});
 }
 
 }  // namespace tpload
