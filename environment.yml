@@ -16,6 +16,7 @@ dependencies:
   - pybind11
   - setuptools >=70.1
   - xxhash
+  - zlib
   - python >=3.10
   - pip
   - pytorch >=2.11

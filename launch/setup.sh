@@ -21,6 +21,12 @@ say() { echo "setup: $*"; }
 
 pip_install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
 
+# Prints each package of apt's or pip's that this set-up needs, and its last column.
+dependencies_from() {
+  awk -v from="$1" -v tests="$with_tests" \
+    '$1 == from && ($3 == "build" || tests == "true") { print $2, $4 }' launch/dependencies.txt
+}
+
 has_header() {
   printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
     "${CXX:-c++}" ${CONDA_PREFIX:+"-I$CONDA_PREFIX/include"} -x c++ -E - &>/dev/null
@@ -51,7 +57,7 @@ base_python() {
 
 # Looks for the tools themselves, so that a site's modules or a conda environment count too.
 install_system_packages() {
-  local missing=()
+  local package header missing=()
   has_program "${CXX:-c++}" || missing+=(g++)
   has_program cmake || missing+=(cmake)
   has_program ninja || missing+=(ninja-build)
@@ -59,13 +65,9 @@ install_system_packages() {
   has_program mpirun || missing+=(openmpi-bin)
   "$python" -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3-venv)
   has_python_headers "$python" || missing+=(python3-dev)
-  has_header nlohmann/json.hpp || missing+=(nlohmann-json3-dev)
-  has_header CLI/CLI.hpp || missing+=(libcli11-dev)
-  has_header xxhash.h || missing+=(libxxhash-dev)
-  if $with_tests; then
-    has_header gtest/gtest.h || missing+=(libgtest-dev)
-    has_header gmock/gmock.h || missing+=(libgmock-dev)
-  fi
+  while read -r package header; do
+    has_header "$header" || missing+=("$package")
+  done < <(dependencies_from apt)
   # ccache only saves time, so its absence alone never stops a user without root.
   if ! has_program ccache && can_use_apt; then missing+=(ccache); fi
 
@@ -103,8 +105,8 @@ make_venv() {
     pip_install 'torch>=2.11'
   fi
 
-  local packages=(numpy safetensors 'setuptools>=70.1')
-  if $with_tests; then packages+=(transformers accelerate pytest pytest-xdist); fi
+  local packages
+  mapfile -t packages < <(dependencies_from pip | cut -d ' ' -f 1)
   say "installing into .venv whichever are missing of: ${packages[*]}"
   pip_install "${packages[@]}"
 }
