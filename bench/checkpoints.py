@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
@@ -43,7 +44,9 @@ def _write_safetensors(folder: Path, model: Model, files: int) -> None:
     weight_map = {}
     for number, group in enumerate(groups, 1):
         name = f"model-{number:05}-of-{files:05}.safetensors"
-        save_file({each.name: each.values() for each in group}, folder / name, {"format": "pt"})
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            tensors = dict(threads.map(lambda each: (each.name, each.values()), group))
+        save_file(tensors, folder / name, {"format": "pt"})
         weight_map.update({each.name: name for each in group})
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -10,26 +11,21 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import transformers
 from safetensors import safe_open
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import LlamaForCausalLM
-from transformers.distributed.configuration_utils import DistributedConfig
 
 from checkpoints import placement_of
 from models import Weight
 from ranks import Rank
 from workloads import Job
 
-# Imported here, so that no clock counts it.
+# Done once here rather than in every rank, where it would take seconds of each run.
 with contextlib.suppress(ImportError):
-    import fastsafetensors
-with contextlib.suppress(ImportError):
-    import runai_model_streamer
-with contextlib.suppress(ImportError):
-    import instanttensor
+    import transformers
+    from transformers import LlamaForCausalLM
+    from transformers.distributed.configuration_utils import DistributedConfig
 
 Tensors = dict[str, torch.Tensor]
 Load = Callable[[Job, dict[str, Weight], Rank], Tensors]
@@ -69,15 +65,19 @@ def with_safetensors(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensor
 
 
 def with_torch_load(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
-    each = len(job.files()) // rank.count
-    paths = job.files()[rank.index * each :][:each]
+    files = job.files()
+    each, sharers = max(1, len(files) // rank.count), max(1, rank.count // len(files))
+    paths = files[rank.index // sharers * each :][:each]
     shards = [torch.load(path, mmap=True, weights_only=True) for path in paths]
-    return {
-        name: copied(shards[0][name], job, rank)
-        if weight.split_axis is None
-        else torch.cat([shard[name].to(rank.device) for shard in shards], weight.split_axis)
-        for name, weight in weights.items()
-    }
+
+    def joined(weight: Weight) -> torch.Tensor:
+        parts = [shard[weight.name] for shard in shards]
+        if weight.split_axis is None:
+            return copied(parts[0], job, rank)
+        parts = [part.chunk(sharers, weight.split_axis)[rank.index % sharers] for part in parts]
+        return torch.cat([part.to(rank.device) for part in parts], weight.split_axis)
+
+    return {name: joined(weight) for name, weight in weights.items()}
 
 
 def with_dcp(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
@@ -100,10 +100,14 @@ def with_dcp(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
 def with_transformers(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
     transformers.logging.disable_progress_bar()
     plan = {"model.embed_tokens": "embedding_rowwise"}
+    alone_on_a_gpu = job.device == "cuda" and rank.count == 1
     model = LlamaForCausalLM.from_pretrained(
         job.checkpoint,
         dtype=job.workload.dtype,
-        distributed_config=DistributedConfig(tp_size=rank.count, tp_plan=plan),
+        device_map=rank.device if alone_on_a_gpu else None,
+        distributed_config=None
+        if alone_on_a_gpu
+        else DistributedConfig(tp_size=rank.count, tp_plan=plan),
     )
     tensors = {
         name: kept(each.to_local() if isinstance(each, dtensor.DTensor) else each, job, rank)
@@ -115,6 +119,10 @@ def with_transformers(job: Job, weights: dict[str, Weight], rank: Rank) -> Tenso
 
 
 def with_fastsafetensors(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    import fastsafetensors
+
+    if job.device == "cuda" and not job.workload.cold:
+        os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # By default it passes the page cache by.
     loader = fastsafetensors.SafeTensorsFileLoader(dist.group.WORLD, str(rank.device), nogds=True)
     paths = [str(path) for path in job.files()]
     loader.add_filenames({reader: paths[reader :: rank.count] for reader in range(rank.count)})
@@ -129,12 +137,14 @@ def with_fastsafetensors(job: Job, weights: dict[str, Weight], rank: Rank) -> Te
 
 
 def with_runai(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    import runai_model_streamer
+
     # On GPUs, its ranks share the reading.
     together = rank.device.type == "cuda" and rank.count > 1
     with runai_model_streamer.SafetensorsStreamer() as streamer:
         streamer.stream_files(
             [str(path) for path in job.files()],
-            device=str(rank.device) if together else "cpu",
+            device=str(rank.device),
             is_distributed=together,
             owned=False,
         )
@@ -145,10 +155,14 @@ def with_runai(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
 
 
 def with_instanttensor(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    import instanttensor
+
+    # Its default passes the page cache by, and it advises the other for files that are cached.
+    backend = None if job.workload.cold else instanttensor.BackendPolicy.BUFFERED
     paths = [str(path) for path in job.files()]
     group = dist.group.WORLD if rank.count > 1 else None
     with instanttensor.safe_open(
-        paths, framework="pt", device=rank.index, process_group=group, copy=False
+        paths, "pt", rank.device, process_group=group, copy=False, backend=backend
     ) as file:
         return {
             name: copied(whole[weights[name].index(rank.index, rank.count)], job, rank)
@@ -176,14 +190,15 @@ class Peer:
         return None
 
 
-SAFETENSORS = Peer("safetensors", with_safetensors)
+SAFETENSORS = Peer("safetensors", with_safetensors, module="safetensors")
 TORCH_LOAD = Peer("torch.load", with_torch_load, ("pth",))
+# Those made for GPUs come first, since a time limit cuts off the last.
 PEERS = [
-    SAFETENSORS,
-    TORCH_LOAD,
-    Peer("torch DCP", with_dcp, ("safetensors", "dcp")),
-    Peer("transformers", with_transformers, takes_experts=False),
+    Peer("InstantTensor", with_instanttensor, module="instanttensor", needs_gpu=True),
     Peer("fastsafetensors", with_fastsafetensors, module="fastsafetensors"),
     Peer("Run:ai streamer", with_runai, module="runai_model_streamer"),
-    Peer("InstantTensor", with_instanttensor, module="instanttensor", needs_gpu=True),
+    SAFETENSORS,
+    TORCH_LOAD,
+    Peer("transformers", with_transformers, module="transformers", takes_experts=False),
+    Peer("torch DCP", with_dcp, ("safetensors", "dcp")),
 ]

@@ -6,32 +6,39 @@ from dataclasses import dataclass
 
 from contenders import Limit
 from peers import SAFETENSORS, TORCH_LOAD
-from results import Result, verdict
+from results import MIB, Result, verdict
 from startup import IMPORT_TORCH
 
 
 @dataclass(frozen=True)
 class Target:
     what: str
-    measured: float
+    measured: float | None
+    """None if what it is compared with did not run."""
     least: float | None = None
     most: float | None = None
 
+    def met(self) -> bool | None:
+        if self.measured is None:
+            return None
+        return (
+            self.measured >= (self.least or 0) if self.most is None else self.measured <= self.most
+        )
+
     def __str__(self) -> str:
-        if self.most is not None:
-            bound, met = f"at most {self.most}", self.measured <= self.most
-        else:
-            bound, met = f"at least {self.least}", self.measured >= (self.least or 0)
-        return f"{self.what:68}{self.measured:7.3f}  {bound:14}{verdict(met)}"
+        bound = f"at least {self.least}" if self.most is None else f"at most {self.most}"
+        if self.measured is None:
+            return f"{self.what:68}{'':7}  {bound:14}not judged: nothing to compare with"
+        return f"{self.what:68}{self.measured:7.3f}  {bound:14}{verdict(bool(self.met()))}"
 
 
 def _over_limit(result: Result, most: float) -> Target:
-    ratio = result.median() / result.median(Limit.name)
+    ratio = result.median() / result.median(Limit.name) if Limit.name in result.seconds else None
     return Target(f"{result.title}: time / the limit's", ratio, most=most)
 
 
 def _speedup(result: Result, other: str, least: float) -> Target:
-    ratio = result.median(other) / result.median()
+    ratio = result.median(other) / result.median() if other in result.seconds else None
     return Target(f"{result.title}: speed / that of {other}", ratio, least=least)
 
 
@@ -62,11 +69,20 @@ def host_targets(results: dict[str, Result]) -> Iterator[Target]:
 
 
 def gpu_targets(results: dict[str, Result]) -> Iterator[Target]:
-    for warm in filter(None, map(results.get, ["warm", "warm-8b"])):
-        yield _speedup(warm, Limit.name, 0.85)
-        yield from (_speedup(warm, best, 1.2) for best in warm.peers()[:1])
-    if result := results.get("cold"):
-        yield _speedup(result, Limit.name, 0.9)
+    for size in ["-8b", ""]:
+        warm, cast, cold = (results.get(kind + size) for kind in ["warm", "cast", "cold"])
+        if warm:
+            yield _speedup(warm, Limit.name, 0.9)
+            yield _speedup(warm, next(iter(warm.peers()), "the best peer"), 1.2)
+        if cast:
+            ratio = cast.median() / warm.median() if warm else None
+            yield Target(f"{cast.title}: time / a plain load's", ratio, most=1.1)
+        if cold:
+            yield _speedup(cold, Limit.name, 0.9)
+    for result in results.values():
+        if result.gpu_overhead_bytes is not None:
+            what = f"{result.title}: MiB of GPU memory beyond the weights"
+            yield Target(what, result.gpu_overhead_bytes / MIB, most=512)
 
 
 def startup_targets(seconds: dict[str, list[float]]) -> Iterator[Target]:
