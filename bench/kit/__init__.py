@@ -1,0 +1,1 @@
+"""What bench/gpu.sh does: packing a kit, and running the stages."""
