@@ -15,6 +15,7 @@ add_sources(tpload_core
   rank_files.cpp
   rank_sets.cpp
   safetensors.cpp
+  same_checkpoint.cpp
   saved.cpp
   series.cpp
   state_dict.cpp

@@ -6,6 +6,7 @@
 #include "core/json.h"
 #include "formats/manifest.h"
 #include "formats/readers.h"
+#include "formats/same_checkpoint.h"
 #include "formats/weight_files.h"
 #include "formats/weight_sets.h"
 
@@ -94,6 +95,7 @@ Catalog open_catalog(Storage& storage, const std::string& path) {
                       ? ""
                       : " (a model id must already be in the Hugging Face cache)");
   }
+  require_same_kind(folder);
   Catalog catalog;
   catalog.folder = path;
   std::string named;
@@ -110,7 +112,8 @@ Catalog open_catalog(Storage& storage, const std::string& path) {
                   ", so its save never finished; run that command again");
   }
 
-  if (named.empty()) named = configured_weights(storage, path, folder);
+  const bool given_a_folder = named.empty();
+  if (given_a_folder) named = configured_weights(storage, path, folder);
   const WeightSet set = choose_set(storage, path, folder, named, catalog);
   for (const char* name : {"config.json", "params.json"}) {
     if (folder.has_file(name) && (catalog.config_path.empty() || set.prefers_params_json)) {
@@ -118,6 +121,7 @@ Catalog open_catalog(Storage& storage, const std::string& path) {
     }
   }
   set.read(storage, catalog);
+  if (given_a_folder) require_same_checkpoint(path, folder, set, catalog);
   drop_repeats(catalog.skipped);
   if (std::ranges::all_of(catalog.shards, [](const auto& shard) { return shard.empty(); })) {
     throw failure(printable(path_join(catalog.folder, set.names.front())),

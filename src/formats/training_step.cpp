@@ -1,6 +1,7 @@
 #include "core/errors.h"
 #include "formats/dcp.h"
 #include "formats/readers.h"
+#include "formats/same_checkpoint.h"
 #include "formats/series.h"
 
 namespace tpload {
@@ -33,6 +34,7 @@ void read_training_step(Storage& storage, const std::string& path, Catalog& cata
                   "wildcard leaves that hidden file behind, and an unfinished save lacks it; copy ",
                   "it too, or save again", from_megatron ? " as torch_dist" : "");
   }
+  require_same_checkpoint(path, folder, find_training_step(folder).value(), catalog);
 }
 
 void read_tracked_step(Storage& storage, Catalog& catalog) {

@@ -84,19 +84,25 @@ WeightSet described_set(const char* key, std::vector<std::string> files,
 }
 
 void add_training_sets(const Entry& folder, std::vector<WeightSet>& sets) {
-  const auto iteration = [](Storage& storage, Catalog& catalog) {
-    read_training_step(storage, catalog.folder, catalog);
-  };
   if (folder.has_file(kMegatronTracker)) {
     sets.push_back(described_set(kMegatronTracker, {}, read_tracked_step));
-  } else if (folder.has_file(kDcpMetadata) || !names_like(folder.files, "*.distcp").empty()) {
-    sets.push_back(described_set(kDcpMetadata, names_like(folder.files, "*.distcp"), iteration));
-  } else if (const auto ranks = megatron_rank_folders(folder); !ranks.empty()) {
-    sets.push_back({ranks, true, false, iteration});
+  } else if (auto step = find_training_step(folder)) {
+    sets.push_back(std::move(*step));
   }
 }
 
 }  // namespace
+
+std::optional<WeightSet> find_training_step(const Entry& folder) {
+  const auto read = [](Storage& storage, Catalog& catalog) {
+    read_training_step(storage, catalog.folder, catalog);
+  };
+  if (folder.has_file(kDcpMetadata) || !names_like(folder.files, "*.distcp").empty())
+    return described_set(kDcpMetadata, names_like(folder.files, "*.distcp"), read);
+  if (const auto ranks = megatron_rank_folders(folder); !ranks.empty())
+    return WeightSet{ranks, true, false, read};
+  return std::nullopt;
+}
 
 bool is_part_of_a_set(std::string_view name) {
   return is_index(name) || name.ends_with(".distcp") || name == kDcpMetadata ||

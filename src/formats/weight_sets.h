@@ -28,6 +28,9 @@ std::vector<WeightSet> find_weight_sets(const Entry& folder);
 /// Those of the formats that have files for each tensor-parallel rank, side by side.
 std::vector<WeightSet> find_rank_sets(const Entry& folder);
 
+/// That of one step of a training run, from torch.distributed.checkpoint or from Megatron.
+std::optional<WeightSet> find_training_step(const Entry& folder);
+
 /// Whether a file of this name would hold weights, or say where they are.
 bool is_part_of_a_set(std::string_view name);
 

@@ -18,6 +18,11 @@ struct Entry {
   std::vector<std::string> files;  ///< Names in a folder, in natural order; dangling links too.
   std::vector<std::string> folders;
 
+  /// If the ranks of a job find different things there, the above is their sum, and these are the
+  /// parts.
+  std::vector<Entry> parts;
+  std::string seen_by;  ///< Of a part: the first rank that finds it.
+
   bool has_file(std::string_view name) const;
   auto fields() { return std::tie(kind, cause, files, folders); }
 };

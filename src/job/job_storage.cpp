@@ -43,13 +43,14 @@ Reading read_copy(const std::string& path, const Storage::Parser& parser, bool c
 /// What the ranks said, with each different text once: on shared storage, all sites say the same.
 struct Answers {
   std::vector<std::string> texts;  ///< In the order of the first rank that gave each.
+  std::vector<int> speakers;       ///< That rank, by text.
   std::vector<int> text_of;        ///< By rank.
 };
 
 Answers gather_distinct(Job& job, std::string mine) {
   Answers answers;
   std::map<std::string, int> known;
-  std::vector<int> speakers;
+  std::vector<int>& speakers = answers.speakers;
   const std::vector<std::string> hashes = job.all_gather(to_wire(hash_bytes(mine)));
   answers.text_of.reserve(hashes.size());
   for (int rank = 0; rank < job.size(); ++rank) {
@@ -135,13 +136,15 @@ Entry JobStorage::look(const std::string& path) {
   using Names = std::set<std::string, decltype(&natural_less)>;
   Names files(natural_less);
   Names folders(natural_less);
-  for (const std::string& text : answers.texts) {
-    if (text.empty()) continue;
-    const auto entry = from_wire<Entry>(text);
+  for (std::size_t text = 0; text < answers.texts.size(); ++text) {
+    if (answers.texts[text].empty()) continue;
+    Entry& entry = merged.parts.emplace_back(from_wire<Entry>(answers.texts[text]));
+    entry.seen_by = job_.describe(answers.speakers[text]);
     merged.kind = std::max(merged.kind, entry.kind);
     files.insert(entry.files.begin(), entry.files.end());
     folders.insert(entry.folders.begin(), entry.folders.end());
   }
+  if (merged.parts.size() == 1) merged.parts.clear();
   merged.files.assign(files.begin(), files.end());
   merged.folders.assign(folders.begin(), folders.end());
   return merged;

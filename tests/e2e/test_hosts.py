@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from support.bits import assert_ranks_hold, byte_count
 from support.checkpoints import write_hf, write_safetensors
 from support.command import run
+from support.faults import HOST
 from support.gloo import on_gloo_ranks
 from support.models import Llama
 from support.reference import slices
@@ -177,6 +178,49 @@ def test_another_revision_is_refused_before_any_weight_moves(tmp_path, disks, ch
     write_safetensors(disks[1], tensors, MODEL.hf_config(), files=2)
     load_from(disks, logs=tmp_path).failed(1, FIRST, "differs between rank 0", "rank 2")
     assert not any(reads_by_rank(tmp_path, of_weights=True))
+
+
+def as_one_file(folder, tensors):
+    return write_safetensors(folder, tensors), "model.safetensors"
+
+
+def as_pickle(folder, tensors):
+    torch.save(tensors, folder / "pytorch_model.bin")
+    return folder, "pytorch_model.bin"
+
+
+def as_unindexed_shards(folder, tensors):
+    write_safetensors(folder, tensors, files=3)
+    (folder / "model.safetensors.index.json").unlink()
+    return folder, "model-00001-of-00003.safetensors"
+
+
+def as_named_file(folder, tensors):
+    return write_safetensors(folder, tensors) / "model.safetensors", "a file"
+
+
+@pytest.mark.parametrize("write", [as_one_file, as_pickle, as_unindexed_shards, as_named_file])
+def test_another_model_under_other_names_is_refused(tmp_path, disks, write):
+    (other := tmp_path / "other").mkdir()
+    given, seen = write(other, {name: -whole for name, whole in MODEL.hf_tensors().items()})
+    outcome = load_from([disks[0], given], "--verify")
+    outcome.failed(1, "different checkpoints", f"rank 2 on {HOST} sees {seen}", "rank 0")
+
+
+def test_an_overlay_that_differs_between_the_hosts_is_refused(disks):
+    overlays = [disk.parent / "overlay" for disk in disks]
+    for overlay, write in zip(overlays, [as_one_file, as_pickle], strict=True):
+        overlay.mkdir()
+        write(overlay, MODEL.hf_tensors())
+    load_from(disks, "--overlay", overlays[0]).failed(1, "--overlay", "different checkpoints")
+
+
+def test_a_host_may_hold_other_weights_beside_its_part(tmp_path, disks):
+    (disks[1] / FIRST).unlink()
+    (disks[1] / "model.safetensors.index.json").unlink()
+    as_pickle(disks[1], {name: -whole for name, whole in MODEL.hf_tensors().items()})
+    load_from(disks, "--save", tmp_path / "saved").succeeded()
+    assert_ranks_hold(read_ranks(tmp_path / "saved"), slices(MODEL.hf_tensors(), MODEL, 4))
 
 
 def test_another_config_is_refused(disks):
