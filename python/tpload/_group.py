@@ -13,10 +13,14 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
+
+from tpload._attempt import Attempt
+from tpload._turns import Turns
 
 GIVE_UP_SECONDS = 2
 POLL_SECONDS = 0.002
@@ -26,19 +30,35 @@ LETTER_HEAD = struct.Struct("<II")  # The sender, and the number of further part
 Messages = list[tuple[int, memoryview]]
 
 
+# What outlasts a call, for each group.
+_GROUPS: WeakKeyDictionary[dist.ProcessGroup, tuple[Turns, Attempt]] = WeakKeyDictionary()
+_GROUPS_LOCK = threading.Lock()
+
+
 class GroupLink:
-    """For one call. Each rank has a numbered queue of letters in the store."""
+    """For one call, which has the group's turn until `close`.
+
+    Each rank has a numbered queue of letters in the store.
+    """
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank = group.rank()
         self.size = group.size()
-        store = group.get_group_store()
-        call = store.add(f"tpload/calls/{self.rank}", 1)
-        self._store: Any = PrefixStore(f"tpload/{call}", store)
+        self._group_store = group.get_group_store()
+        with _GROUPS_LOCK:
+            if group not in _GROUPS:
+                _GROUPS[group] = Turns(), Attempt(self._group_store, self.rank, self.size)
+            self.turns, self._attempt = _GROUPS[group]
+        self._unsent: list[tuple[int, bytes]] = []  # Until the attempt's name is known.
         self._letters_read = 0
-        self.gloo = Gloo(self._store, self.rank, self.size, timeout)
+        self.gloo = Gloo(self.rank, self.size, timeout)
+        self._store: Any = None
+        self._call = self.turns.begin(timeout)
 
     def post(self, peer: int, letter: bytes) -> None:
+        if not self._is_open():
+            self._unsent.append((peer, letter))
+            return
         key = f"{peer}/{self._store.add(f'{peer}/count', 1)}"
         starts = range(LETTER_PART_BYTES, len(letter), LETTER_PART_BYTES)
         for part, start in enumerate(starts):
@@ -46,29 +66,44 @@ class GroupLink:
         self._store.set(key, LETTER_HEAD.pack(self.rank, len(starts)) + letter[:LETTER_PART_BYTES])
 
     def poll(self) -> tuple[int, bytes] | None:
+        self._attempt.advance()
         key = f"{self.rank}/{self._letters_read + 1}"
-        if not self._store.check([key]):
+        if not self._is_open() or not self._store.check([key]):
             return None
         self._letters_read += 1
         first = self._take(key)
         sender, more = LETTER_HEAD.unpack_from(first)
+        self._attempt.hear(sender)
         rest = [self._take(f"{key}/{part}") for part in range(more)]
         return sender, b"".join([first[LETTER_HEAD.size :], *rest])
 
     def close(self) -> bool:
+        try:
+            self.gloo.close()
+            return self._is_open() and self._leave()
+        finally:
+            self.turns.end()
+
+    def _is_open(self) -> bool:
+        if self._store is None and self._attempt.name is not None:
+            self._store = PrefixStore(self._attempt.prefix(self._call), self._group_store)
+            self.gloo.store = self._store
+            while self._unsent:
+                self.post(*self._unsent.pop(0))
+        return self._store is not None
+
+    def _leave(self) -> bool:
         """Rank 0 leaves last, since the store may live in its process."""
-        self.gloo.close()
         if self.rank != 0:
-            self._empty_queue()
             self._store.add("closed", 1)
             return True
         deadline = time.monotonic() + GIVE_UP_SECONDS
         while self._store.add("closed", 0) < self.size - 1:
             if time.monotonic() > deadline:
                 return False
+            self._attempt.advance()
             time.sleep(POLL_SECONDS)
-        self._empty_queue()
-        self._store.delete_key("closed")
+        self._attempt.sweep(self._call)
         return True
 
     def _take(self, key: str) -> bytes:
@@ -76,17 +111,12 @@ class GroupLink:
         self._store.delete_key(key)
         return value
 
-    def _empty_queue(self) -> None:
-        while self.poll() is not None:
-            pass
-        self._store.delete_key(f"{self.rank}/count")
-
 
 class Gloo:
     """Gloo can only be waited for, never polled, so a thread runs the exchanges one by one."""
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
-        self._store = store
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.store: Any = None  # The call's own, which is known before any weights move.
         self._rank = rank
         self._size = size
         # Long enough that the job notices a stall first, since it can say who is missing.
@@ -129,14 +159,14 @@ class Gloo:
 
     def _meet(self) -> Any:
         """Connecting blocks, so no rank starts until all are sure to: the first verdict holds."""
-        if self._store.add("gloo/ready", 1) == self._size:
-            self._store.compare_set("gloo/verdict", "", "go")
-        while not self._store.check(["gloo/verdict"]):
+        if self.store.add("gloo/ready", 1) == self._size:
+            self.store.compare_set("gloo/verdict", "", "go")
+        while not self.store.check(["gloo/verdict"]):
             if self._abandoned.wait(POLL_SECONDS):
-                self._store.compare_set("gloo/verdict", "", "stop")
-        if self._store.get("gloo/verdict") != b"go":
+                self.store.compare_set("gloo/verdict", "", "stop")
+        if self.store.get("gloo/verdict") != b"go":
             raise RuntimeError("another rank gave up before gloo was connected")
-        store = PrefixStore("gloo", self._store)
+        store = PrefixStore("gloo", self.store)
         return dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:

@@ -46,9 +46,14 @@ def run_job(
             raised.append(exception)
             raise
 
+    def require_no_overlap() -> None:
+        if link is not None:
+            link.turns.require_no_overlap()
+
     @remembering()
     def tell_progress(phase: str, done: int, total: int) -> None:
         deliver_interrupts()
+        require_no_overlap()
         if on_progress is not None:
             on_progress(Progress(phase, done, total))
 
@@ -56,6 +61,7 @@ def run_job(
     def do_work(job: _native.Job) -> None:
         _require_matching_torch()
         results.append(work(job))
+        require_no_overlap()
 
     seconds = _usable_timeout(timeout)
     with _deferred_interrupts() as deliver_interrupts:

@@ -7,6 +7,7 @@ import importlib
 import signal
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import torch.distributed as dist
 import tpload
 from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_hf, write_safetensors
+from support.faults import wait_for
 from support.models import Llama, random_tensors
 from support.reference import slices
 from tpload import _group
@@ -149,6 +151,42 @@ def saved_shards_load_on_other_ranks(scratch, rank):
     assert_ranks_hold([dict(weights)], [slices(MODEL.hf_tensors(), MODEL, 2)[rank % 2]])
 
 
+@check
+def calls_that_overlap_fail_on_all_ranks(scratch, rank):
+    """The odd ranks begin with the other model, and only rank 1 has both calls under way."""
+    first, second = (scratch / name for name in ["llama", "twin"][:: 1 if rank % 2 else -1])
+    later = []
+
+    def begin_the_second(progress):
+        if rank == 1 and not later:
+            later.append(thread.submit(tpload.load, second, **OPTIONS))
+            turns, _ = _group._GROUPS[dist.group.WORLD]
+            wait_for(lambda: len(turns._overlaps) == 2, "the second call")
+
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(tpload.RequestError, match=r"rank 1.*two calls overlap"):
+            tpload.load(first, on_progress=begin_the_second, **OPTIONS)
+        with pytest.raises(tpload.RequestError, match=r"rank 1.*two calls overlap"):
+            later[0].result() if later else tpload.load(second, **OPTIONS)
+    assert_loads(scratch)
+
+
+@check
+def threads_load_at_once_on_groups_of_their_own(scratch, rank):
+    groups = [dist.new_group(), dist.new_group()]
+    with ThreadPoolExecutor(2) as threads:
+        for load in [threads.submit(assert_loads, scratch, group) for group in groups]:
+            load.result()
+
+
+@check
+def keys_do_not_pile_up(scratch, rank):
+    assert_loads(scratch)
+    if rank == 0:
+        keys = dist.group.WORLD.get_group_store().list_keys()
+        assert [key for key in keys if "tpload" in key] == ["tpload/attempt"]
+
+
 def run_rank(rank, scratch):
     meeting = f"file://{scratch}/store"
     dist.init_process_group("gloo", meeting, timedelta(seconds=60), RANKS, rank)
@@ -168,6 +206,10 @@ def main(scratch):
     large = torch.ones(1 << 21)
     large[1 << 20] = 70000
     write_hf(scratch / "llama", MODEL)
+    # Too like the first for the samples by which copies of a file are compared.
+    twin = MODEL.hf_tensors()
+    twin["lm_head.weight"][0, 0] += 1
+    write_safetensors(scratch / "twin", twin, MODEL.hf_config())
     write_safetensors(scratch / "plain", PLAIN)
     write_safetensors(scratch / "linear", {"weight": PLAIN["odd"]})
     write_safetensors(scratch / "large", {"large": large})
