@@ -62,7 +62,9 @@ void Job::run(const std::function<void()>& work) {
   try {
     enter("start");
     hosts_ = all_gather(hosts_[rank_]);
+    if (peers_) peers_->require_no_overlap();
     work();
+    if (peers_) peers_->require_no_overlap();
     barrier();
     // After the last barrier nobody would hear of a failure, so nothing in it may fail.
     hooks_.on_progress = nullptr;

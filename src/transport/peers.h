@@ -31,6 +31,9 @@ class Peers {
   /// For weights in host memory.
   virtual Transport& transport() = 0;
 
+  /// Throws if this process has begun another call on the same ranks, at any time during this one.
+  virtual void require_no_overlap() const {}
+
   /// Collective, and the last call: delivers or drops the letters still under way, within about two
   /// seconds even if a peer is gone. False if one did not answer.
   virtual bool close() noexcept = 0;

@@ -22,3 +22,8 @@ endfunction()
 add_executable(mpi_tests peers_test.cpp)
 target_link_libraries(mpi_tests PRIVATE tpload_mpi_test_main)
 add_mpi_test(mpi_peers mpi_tests 3)
+
+add_executable(mpi_thread_tests turn_test.cpp)
+target_link_libraries(mpi_thread_tests PRIVATE tpload_mpi_test_main)
+add_mpi_test(mpi_threads mpi_thread_tests 3)
+set_property(TEST mpi_threads APPEND PROPERTY ENVIRONMENT TPLOAD_TEST_THREADS=1)

@@ -2,6 +2,7 @@
 #include <mpi.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 namespace {
 
@@ -31,7 +32,10 @@ class RankListener final : public testing::EmptyTestEventListener {
 
 int main(int argc, char** argv) {
   int level = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &level);
+  MPI_Init_thread(
+      &argc, &argv,
+      std::getenv("TPLOAD_TEST_THREADS") != nullptr ? MPI_THREAD_MULTIPLE : MPI_THREAD_FUNNELED,
+      &level);
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 

@@ -37,8 +37,9 @@ struct Inbox {
 
 class MpiPeers final : public Peers {
  public:
-  MpiPeers(MPI_Comm comm, double timeout_seconds, int64_t letter_part_bytes)
-      : letters_(comm, timeout_seconds),
+  MpiPeers(std::unique_ptr<Turn> turn, double timeout_seconds, int64_t letter_part_bytes)
+      : turn_(std::move(turn)),
+        letters_(turn_->communicator(), timeout_seconds),
         weights_(std::make_shared<Channel>(letters_.communicator(), timeout_seconds)),
         transport_(weights_),
         letter_part_bytes_(letter_part_bytes) {
@@ -76,9 +77,16 @@ class MpiPeers final : public Peers {
 
   Transport& transport() override { return transport_; }
 
-  bool close() noexcept override { return Channel::close({&letters_, weights_.get()}); }
+  void require_no_overlap() const override { turn_->require_no_overlap(); }
+
+  bool close() noexcept override {
+    const bool all_answered = Channel::close({&letters_, weights_.get()});
+    turn_.reset();
+    return all_answered;
+  }
 
  private:
+  std::unique_ptr<Turn> turn_;
   Channel letters_;
   std::shared_ptr<Channel> weights_;
   MpiTransport transport_;
@@ -125,10 +133,16 @@ void require_one_group(MPI_Comm comm) {
 
 std::unique_ptr<Peers> connect_mpi(MPI_Comm comm, double timeout_seconds,
                                    int64_t letter_part_bytes) {
+  return connect_mpi(std::make_unique<Turn>(comm, timeout_seconds), timeout_seconds,
+                     letter_part_bytes);
+}
+
+std::unique_ptr<Peers> connect_mpi(std::unique_ptr<Turn> turn, double timeout_seconds,
+                                   int64_t letter_part_bytes) {
   require_running_mpi();
   require_permitted_thread();
-  require_one_group(comm);
-  return std::make_unique<MpiPeers>(comm, timeout_seconds, letter_part_bytes);
+  require_one_group(turn->communicator());
+  return std::make_unique<MpiPeers>(std::move(turn), timeout_seconds, letter_part_bytes);
 }
 
 }  // namespace tpload

@@ -20,6 +20,8 @@ class LinkedMpi final : public MpiRuntime {
   }
 
   std::unique_ptr<Peers> connect_world(double timeout_seconds) override {
+    // It also keeps two threads from starting MPI.
+    auto turn = std::make_unique<Turn>(MPI_COMM_WORLD, timeout_seconds);
     int initialized = 0;
     check_mpi(MPI_Initialized(&initialized), "MPI_Initialized");
     if (initialized == 0) {
@@ -27,7 +29,7 @@ class LinkedMpi final : public MpiRuntime {
       check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &level), "MPI_Init_thread");
       started_here_ = true;
     }
-    return connect_mpi(MPI_COMM_WORLD, timeout_seconds);
+    return connect_mpi(std::move(turn), timeout_seconds);
   }
 
   void finalize() noexcept override {
