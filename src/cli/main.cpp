@@ -8,6 +8,7 @@
 #include "job/job.h"
 #include "job/launcher.h"
 #include "job/runtimes.h"
+#include "load/agreement.h"
 
 namespace tpload {
 namespace {
@@ -70,7 +71,10 @@ int run_command(int argc, const char* const* argv) {
   }
   const Subcommand* subcommand = command.subcommand;
   if (subcommand != nullptr && subcommand->run_in_job != nullptr) {
-    return run_as_job(command, [&](Job& job) { subcommand->run_in_job(command, job); });
+    return run_as_job(command, [&](Job& job) {
+      require_same_call(job, subcommand->name);
+      subcommand->run_in_job(command, job);
+    });
   }
   if (detect_launcher().rank != 0) return 0;
   if (subcommand != nullptr) subcommand->run_alone(command);

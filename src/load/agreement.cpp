@@ -30,7 +30,33 @@ Disagreement compare_with_rank_zero(Job& job, std::string mine) {
       }));
 }
 
+std::uint64_t hash_inputs(const Checkpoint& checkpoint, const Placement& placement) {
+  WireWriter inputs;
+  std::unordered_set<const Slicing*> written;
+  for (std::size_t i = 0; i < checkpoint.tensors.size(); ++i) {
+    const PlacedTensor& placed = placement.tensors[i];
+    inputs(checkpoint.tensors[i].name, checkpoint.tensors[i].pieces, placed.dtype, placed.stages);
+    for (const Home& home : placed.homes) inputs(home.tier, home.stage);
+    // Hashed as it grows, so that it stays in the cache.
+    if (i % 256 == 255) inputs(hash_bytes(std::exchange(inputs, {}).take()));
+    if (!written.insert(placed.slicing.get()).second) continue;
+    for (const Share& share : placed.slicing->shares) {
+      inputs(share.box);
+      for (const Share::Holder& holder : share.holders) inputs(holder.tp_index, holder.at);
+    }
+  }
+  return hash_bytes(inputs.take());
+}
+
 }  // namespace
+
+void require_same_call(Job& job, const std::string& call) {
+  const Disagreement odd = compare_with_rank_zero(job, call);
+  if (odd.rank == 0) return;
+  throw refusal("the ranks made different calls: ", job.describe(0), " is in ", in_quotes(odd.ours),
+                ", and ", job.describe(odd.rank), " is in ", in_quotes(odd.theirs),
+                "; make the same calls, in the same order, on every rank");
+}
 
 void require_same_options(Job& job, const Options& options) {
   std::vector<std::string> values{"tpload " TPLOAD_VERSION};
@@ -50,23 +76,22 @@ void require_same_options(Job& job, const Options& options) {
 
 void require_same_inputs(Job& job, const Checkpoint& checkpoint, const Placement& placement) {
   if (job.size() == 1) return;
-  WireWriter inputs;
-  std::unordered_set<const Slicing*> written;
-  for (std::size_t i = 0; i < checkpoint.tensors.size(); ++i) {
-    const PlacedTensor& placed = placement.tensors[i];
-    inputs(checkpoint.tensors[i].name, checkpoint.tensors[i].pieces, placed.dtype, placed.stages);
-    for (const Home& home : placed.homes) inputs(home.tier, home.stage);
-    // Hashed as it grows, so that it stays in the cache.
-    if (i % 256 == 255) inputs(hash_bytes(std::exchange(inputs, {}).take()));
-    if (!written.insert(placed.slicing.get()).second) continue;
-    for (const Share& share : placed.slicing->shares) {
-      inputs(share.box);
-      for (const Share::Holder& holder : share.holders) inputs(holder.tp_index, holder.at);
-    }
-  }
-  if (const int rank = compare_with_rank_zero(job, to_wire(hash_bytes(inputs.take()))).rank) {
+  if (const int rank =
+          compare_with_rank_zero(job, to_wire(hash_inputs(checkpoint, placement))).rank) {
     throw failure(job.describe(0), " and ", job.describe(rank), " would load different tensors; ",
                   "run the same tpload build, with the same options, on every host");
+  }
+}
+
+void require_same_origin(Job& job, const Checkpoint& checkpoint, const Placement& placement) {
+  if (job.size() == 1) return;
+  WireWriter origin;
+  origin(hash_inputs(checkpoint, placement));
+  for (const SourceFile& file : checkpoint.files) origin(file.path);
+  if (const int rank = compare_with_rank_zero(job, to_wire(hash_bytes(origin.take()))).rank) {
+    throw refusal(job.describe(0), " and ", job.describe(rank),
+                  " hold weights from different loads",
+                  "; pass what one load returned on every rank");
   }
 }
 

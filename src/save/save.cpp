@@ -1,6 +1,7 @@
 #include "save/save.h"
 
 #include "core/errors.h"
+#include "load/agreement.h"
 #include "save/saved_index.h"
 #include "save/weight_file.h"
 #include "verify/held_bands.h"
@@ -19,6 +20,7 @@ void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
 void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
                 std::span<const HeldTensor> held, const Options& options, OutputFolder& folder) {
   require_saveable(checkpoint, placement, folder);
+  require_same_origin(job, checkpoint, placement);
   job.enter("save", bytes_to_save(placement));
   folder.begin(checkpoint);
 

@@ -243,3 +243,8 @@ def test_options_that_differ_are_named(disks):
         "load", disks[0], ranks=2, rank_arguments=lambda rank: ["--dtype", ["fp16", "bf16"][rank]]
     )
     outcome.failed(2, "--dtype 'fp16'", "rank 1", "--dtype 'bf16'")
+
+
+def test_commands_that_differ_are_named(disks):
+    outcome = run(ranks=2, rank_arguments=lambda rank: [["load", "verify"][rank], disks[0]])
+    outcome.failed(2, f"rank 0 on {HOST} is in 'load'", f"rank 1 on {HOST} is in 'verify'")

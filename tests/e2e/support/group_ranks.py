@@ -187,6 +187,19 @@ def keys_do_not_pile_up(scratch, rank):
         assert [key for key in keys if "tpload" in key] == ["tpload/attempt"]
 
 
+@check
+def weights_of_different_loads_are_not_saved_as_one(scratch, rank):
+    weights = assert_loads(scratch)
+    for other in [
+        {"checkpoint": scratch / "twin"},
+        {"checkpoint": scratch / "llama", "dtype": "fp32"},
+    ]:
+        others = tpload.load(**other, **OPTIONS)
+        with pytest.raises(tpload.RequestError, match=r"rank 2 .* from different loads"):
+            tpload.save(others if rank == 2 else weights, scratch / "mixed")
+    assert not (scratch / "mixed").exists()
+
+
 def run_rank(rank, scratch):
     meeting = f"file://{scratch}/store"
     dist.init_process_group("gloo", meeting, timedelta(seconds=60), RANKS, rank)
