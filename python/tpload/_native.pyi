@@ -32,6 +32,7 @@ class Filled:
     unexpected: list[str]
 
 class Job:
+    def require_same_call(self, call: str) -> None: ...
     def load(self, path: bytes, settings: _Settings, /) -> Loaded: ...
     def fill(
         self,

@@ -9,6 +9,7 @@
 #include "api/weights.h"
 #include "core/errors.h"
 #include "device/scalar_type.h"
+#include "load/agreement.h"
 #include "transport/mpi/mpi_peers.h"
 
 namespace tpload {
@@ -17,10 +18,14 @@ namespace {
 /// Empty for a process alone.
 using Ranks = std::optional<MPI_Comm>;
 
-void run_job(const Ranks& ranks, const Options& options, const std::function<void(Job&)>& work) {
+void run_job(const std::string& call, const Ranks& ranks, const Options& options,
+             const std::function<void(Job&)>& work) {
   Job job(ranks ? connect_mpi(*ranks, usable_timeout(options.timeout)) : nullptr, options.timeout,
           {options.on_progress});
-  job.run([&] { work(job); });
+  job.run([&] {
+    require_same_call(job, call);
+    work(job);
+  });
 }
 
 class TorchAllocator final : public GpuAllocator {
@@ -112,7 +117,7 @@ std::vector<Slot> as_slots(const TensorMap& tensors) {
 
 Weights load_on(const Ranks& ranks, const std::string& path, const Options& options) {
   Weights weights;
-  run_job(ranks, options, [&](Job& job) {
+  run_job("load", ranks, options, [&](Job& job) {
     Loader loader(job, path, options, {}, cpp_caller());
     Loaded loaded = load_weights(loader);
     for (const OwnedTensor& owned : loaded.tensors) {
@@ -129,7 +134,7 @@ Weights load_on(const Ranks& ranks, const std::string& path, const Options& opti
 Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::string& path,
                     const Options& options, Match match) {
   Report report;
-  run_job(ranks, options, [&](Job& job) {
+  run_job("load_into", ranks, options, [&](Job& job) {
     FillRequest request{{as_slots(tensors), match == Match::exact}, nullptr, tensors, cpp_caller()};
     report = fill(job, path, options, std::move(request)).report;
   });
@@ -142,7 +147,7 @@ Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::str
 
 void save_on(const Ranks& ranks, const Weights& weights, const std::string& path,
              const Options& options, Existing existing) {
-  run_job(ranks, options, [&](Job& job) {
+  run_job("save", ranks, options, [&](Job& job) {
     if (!weights.origin) throw refusal("only the weights that tpload::load returned can be saved");
     save_weights(job, *weights.origin, as_slots(weights.tensors), path, options,
                  existing == Existing::replace, cpp_caller());

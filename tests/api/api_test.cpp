@@ -172,6 +172,16 @@ TEST_F(Api, ACallbackThatThrowsFailsAllAndTheNextLoadWorks) {
   EXPECT_EQ(total, weights.report.bytes_read);
 }
 
+TEST_F(Api, DifferentCallsAreNamed) {
+  const Weights weights = load(checkpoint, options, MPI_COMM_WORLD);
+  const auto call = [&] {
+    if (rank == 2) return save(weights, scratch / "saved", options, MPI_COMM_WORLD);
+    load(checkpoint, options, MPI_COMM_WORLD);
+  };
+  EXPECT_THAT(call, ThrowsMessage<Error>(
+                        AllOf(HasSubstr("is in 'load', and rank 2"), HasSubstr("is in 'save'"))));
+}
+
 TEST_F(Api, SaveWritesThePresentValues) {
   const std::filesystem::path saved = scratch / "saved";
   const Weights weights = load(checkpoint, options, MPI_COMM_WORLD);

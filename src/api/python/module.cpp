@@ -12,6 +12,7 @@
 #include "formats/checkpoint_path.h"
 #include "job/launcher.h"
 #include "job/runtimes.h"
+#include "load/agreement.h"
 #include "load/inspection.h"
 #include "load/option_table.h"
 
@@ -147,6 +148,7 @@ void define_module(py::module_& module) {
   module.attr("REPEATABLE") = repeatable_by_option();
   define_results(module);
   py::class_<Job>(module, "Job")
+      .def("require_same_call", require_same_call, WithoutGil())
       .def("load", load, WithoutGil())
       .def("fill", fill_slots)
       .def("load_mapped", load_with_map)

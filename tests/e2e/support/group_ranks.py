@@ -200,6 +200,17 @@ def weights_of_different_loads_are_not_saved_as_one(scratch, rank):
     assert not (scratch / "mixed").exists()
 
 
+@check
+def different_calls_are_named(scratch, rank):
+    weights = assert_loads(scratch)
+    for name, call in [
+        ("save", lambda: tpload.save(weights, scratch / "unsaved")),
+        ("load_into", lambda: tpload.load_into(dict(weights), scratch / "llama", **OPTIONS)),
+    ]:
+        with pytest.raises(tpload.RequestError, match=f"is in 'load', and rank 3 .* in '{name}'"):
+            call() if rank == 3 else tpload.load(scratch / "llama", **OPTIONS)
+
+
 def run_rank(rank, scratch):
     meeting = f"file://{scratch}/store"
     dist.init_process_group("gloo", meeting, timedelta(seconds=60), RANKS, rank)
