@@ -71,6 +71,7 @@ void Job::run(const std::function<void()>& work) {
     barrier();
   } catch (...) {
     const Error verdict = fail(current_error());
+    for (const auto& undo : std::exchange(undos_, {})) undo();
     if (peers_) peers_->close();
     throw Error(verdict);
   }

@@ -71,6 +71,10 @@ class Job {
   /// with the other ranks calls it first.
   Error fail(const Error& error);
 
+  /// Runs `undo` if the job fails, once this rank's failure has been told. A destructor would act
+  /// sooner, and another rank might then fail of that, and be blamed. It must not throw.
+  void undo_on_failure(std::function<void()> undo) { undos_.push_back(std::move(undo)); }
+
   /// Collective: the seconds to add to this rank's `now()` to get rank 0's.
   double clock_offset();
 
@@ -128,6 +132,7 @@ class Job {
   Timeline phases_;
   double phase_began_ = 0;
   Timeline waits_;
+  std::vector<std::function<void()>> undos_;
 
   // On rank 0.
   Watch watch_;

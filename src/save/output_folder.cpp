@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "core/wire.h"
 #include "formats/manifest.h"
+#include "io/drafts.h"
 #include "io/output_file.h"
 #include "save/side_files.h"
 
@@ -51,8 +52,29 @@ bool is_conventional_weight_file(std::string_view name) {
 
 }  // namespace
 
+struct OutputFolder::Writing {
+  bool occupied = false;  ///< The folder held something that stays until the draft is whole.
+  bool drafting = false;
+  Descriptor lock;
+  std::optional<Draft> listed_draft;
+  std::vector<std::string> files;
+
+  void undo(const std::string& folder, const std::string& draft) const {
+    if (!drafting) return;
+    std::error_code ignored;
+    if (occupied) fs::remove(path_join(folder, kUnfinishedMarker), ignored);
+    for (const std::string& name : files) fs::remove(path_join(draft, name), ignored);
+    // The last rank to get here finds only the marker.
+    if (LocalStorage().look(draft).files.size() <= 1) fs::remove_all(draft, ignored);
+  }
+};
+
 OutputFolder::OutputFolder(Job& job, std::string path, bool force)
-    : job_(job), path_(std::move(path)), draft_(path_join(path_, kDraftFolder)), force_(force) {
+    : job_(job),
+      path_(std::move(path)),
+      draft_(path_join(path_, kDraftFolder)),
+      force_(force),
+      writing_(std::make_shared<Writing>()) {
   for (int rank = 0; rank < job.rank(); ++rank)
     leads_host_ &= job.host(rank) != job.host(job.rank());
   if (job.broadcast(to_wire(path_, force_)) != to_wire(path_, force_))
@@ -60,15 +82,6 @@ OutputFolder::OutputFolder(Job& job, std::string path, bool force)
         "the folder to write, or --force, differs from rank 0's; give every rank the same");
   require_usable();
   job.barrier();
-}
-
-OutputFolder::~OutputFolder() {
-  if (!drafting_) return;
-  std::error_code ignored;
-  if (occupied_) fs::remove(path_join(path_, kUnfinishedMarker), ignored);
-  for (const std::string& name : files_) fs::remove(path_join(draft_, name), ignored);
-  // The last rank to get here finds only the marker.
-  if (LocalStorage().look(draft_).files.size() <= 1) fs::remove_all(draft_, ignored);
 }
 
 bool OutputFolder::require_usable() const {
@@ -100,8 +113,8 @@ void OutputFolder::require_apart_from(const Checkpoint& source) const {
 
 /// It ends with the process. Where the file system has no locks, there is none.
 void OutputFolder::lock() {
-  lock_ = Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (lock_ && flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+  writing_->lock = Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (writing_->lock && flock(writing_->lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     throw refusal(printable(path_), ": another tpload is writing it; wait, or name another folder");
 }
 
@@ -112,18 +125,20 @@ void OutputFolder::by_host_leaders(const std::function<void()>& work) {
 
 void OutputFolder::begin(const Checkpoint& source) {
   require_apart_from(source);
+  job_.undo_on_failure(
+      [writing = writing_, folder = path_, draft = draft_] { writing->undo(folder, draft); });
   // The load may have taken minutes.
-  occupied_ = require_usable();
+  writing_->occupied = require_usable();
   job_.barrier();
   by_host_leaders([&] {
     make_folder(path_);
     if (job_.rank() == 0) lock();
   });
-  drafting_ = true;
-  listed_draft_.emplace(draft_);
+  writing_->drafting = true;
+  writing_->listed_draft.emplace(draft_);
   by_host_leaders([&] {
     const auto delay = delay_removal_of_drafts();
-    if (!occupied_) mark_unfinished(path_);
+    if (!writing_->occupied) mark_unfinished(path_);
     for (const std::string& name : LocalStorage().look(draft_).files) {
       if (name != kUnfinishedMarker) remove_if_present(path_join(draft_, name));
     }
@@ -133,7 +148,7 @@ void OutputFolder::begin(const Checkpoint& source) {
 }
 
 std::string OutputFolder::add_file(const std::string& name) {
-  return path_join(draft_, files_.emplace_back(name));
+  return path_join(draft_, writing_->files.emplace_back(name));
 }
 
 /// Without its config and index, no other program loads the rest of the old checkpoint.
@@ -148,7 +163,7 @@ void OutputFolder::remove_old_checkpoint() const {
 }
 
 void OutputFolder::move_files_up() const {
-  for (const std::string& name : files_) {
+  for (const std::string& name : writing_->files) {
     std::error_code error;
     fs::rename(path_join(draft_, name), path_join(path_, name), error);
     if (error)
@@ -158,18 +173,18 @@ void OutputFolder::move_files_up() const {
 
 void OutputFolder::finish() {
   job_.uninterrupted([&] { swap_in_draft(); });
-  lock_ = Descriptor();
+  writing_->lock = Descriptor();
 }
 
 void OutputFolder::swap_in_draft() {
   job_.barrier();
-  listed_draft_.reset();
+  writing_->listed_draft.reset();
   by_host_leaders([&] {
     sync_folder(draft_);
     mark_unfinished(path_);
   });
   // The draft is about to be the only whole copy, so first every rank must promise to keep it.
-  drafting_ = false;
+  writing_->drafting = false;
   job_.barrier();
   by_host_leaders([&] { remove_old_checkpoint(); });
   if (job_.rank() != 0) move_files_up();

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string>
 
 #include "checkpoint/checkpoint.h"
-#include "io/drafts.h"
 #include "job/job.h"
 
 namespace tpload {
@@ -18,9 +17,6 @@ class OutputFolder {
   /// unfinished save or `force` is set; what it holds then stays until the new contents are whole.
   OutputFolder(Job& job, std::string path, bool force = false);
 
-  /// After a failure, gives back the space of what was written, unless the old checkpoint is
-  /// already being removed.
-  ~OutputFolder();
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
 
@@ -29,7 +25,8 @@ class OutputFolder {
   /// Refuses a folder that holds any of the files of `source`.
   void require_apart_from(const Checkpoint& source) const;
 
-  /// Collective. Makes the folder, and clears out what an earlier attempt left.
+  /// Collective. Makes the folder, and clears out what an earlier attempt left. If the job then
+  /// fails, what was written is removed, unless the old checkpoint is already being removed.
   void begin(const Checkpoint& source);
 
   /// Where this rank is to write a file of the folder. Rank 0's files appear last, in this order.
@@ -40,6 +37,8 @@ class OutputFolder {
   void finish();
 
  private:
+  struct Writing;
+
   /// Returns whether it holds something to keep for now.
   bool require_usable() const;
   void lock();
@@ -53,11 +52,7 @@ class OutputFolder {
   std::string draft_;
   bool force_;
   bool leads_host_ = true;
-  bool occupied_ = false;  ///< It held something that stays until the draft is whole.
-  bool drafting_ = false;
-  Descriptor lock_;
-  std::optional<Draft> listed_draft_;
-  std::vector<std::string> files_;
+  std::shared_ptr<Writing> writing_;  ///< Shared with the job, which undoes it.
 };
 
 }  // namespace tpload

@@ -3,6 +3,7 @@ add_executable(unit_tests
   cast_test.cpp
   host_memory_test.cpp
   job_test.cpp
+  output_folder_test.cpp
   parser_test.cpp
   planner_test.cpp
   simple_json_test.cpp

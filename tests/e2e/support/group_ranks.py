@@ -4,6 +4,7 @@ They are forked, so that torch is imported once. Each check leaves one verdict p
 """
 
 import importlib
+import resource
 import signal
 import sys
 import traceback
@@ -209,6 +210,19 @@ def different_calls_are_named(scratch, rank):
     ]:
         with pytest.raises(tpload.RequestError, match=f"is in 'load', and rank 3 .* in '{name}'"):
             call() if rank == 3 else tpload.load(scratch / "llama", **OPTIONS)
+
+
+@check
+def a_file_size_limit_is_blamed_on_its_rank(scratch, rank):
+    weights = tpload.load(scratch / "large", tp=1, dp=RANKS, **OPTIONS)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if rank == 1:  # The group's store is a file too, and stays smaller.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (7 << 20, limits[1]))
+    try:
+        with pytest.raises(tpload.Error, match=r"^rank 1 .*rank-1-part-0.*File too large"):
+            tpload.save(weights, scratch / "limited")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def run_rank(rank, scratch):
