@@ -32,13 +32,19 @@ void make_folder(const std::string& path) {
   if (error) throw failure(printable(path), ": cannot make the folder: ", error.message());
 }
 
-void mark_unfinished(const std::string& folder) {
+/// It is empty, so that it needs no room on a full disk.
+Descriptor make_marker(const std::string& folder) {
   const std::string path = path_join(folder, kUnfinishedMarker);
-  // Empty, so that it needs no room on a full disk.
-  if (!Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666))) {
+  Descriptor marker(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+  if (!marker) {
     throw failure(printable(path), ": cannot write: ", errno_text(),
                   "; check the folder, its permissions and its free space");
   }
+  return marker;
+}
+
+void mark_unfinished(const std::string& folder) {
+  make_marker(folder);
   sync_folder(folder);
 }
 
@@ -55,15 +61,17 @@ bool is_conventional_weight_file(std::string_view name) {
 struct OutputFolder::Writing {
   bool occupied = false;  ///< The folder held something that stays until the draft is whole.
   bool drafting = false;
-  Descriptor lock;
+  Descriptor folder_lock;
+  Descriptor draft_lock;
   std::optional<Draft> listed_draft;
   std::vector<std::string> files;
 
-  void undo(const std::string& folder, const std::string& draft) const {
+  void undo(const std::string& folder, const std::string& draft) {
     if (!drafting) return;
     std::error_code ignored;
     if (occupied) fs::remove(path_join(folder, kUnfinishedMarker), ignored);
     for (const std::string& name : files) fs::remove(path_join(draft, name), ignored);
+    draft_lock = Descriptor();
     // The last rank to get here finds only the marker.
     if (LocalStorage().look(draft).files.size() <= 1) fs::remove_all(draft, ignored);
   }
@@ -111,11 +119,27 @@ void OutputFolder::require_apart_from(const Checkpoint& source) const {
   }
 }
 
-/// It ends with the process. Where the file system has no locks, there is none.
-void OutputFolder::lock() {
-  writing_->lock = Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (writing_->lock && flock(writing_->lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+/// NFS locks a regular file for all hosts, but a folder only for one. A lock ends with the process.
+/// Where the file system has no locks, there is none.
+Descriptor OutputFolder::lock_marker(const std::string& folder) const {
+  Descriptor marker = make_marker(folder);
+  if (flock(marker.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     throw refusal(printable(path_), ": another tpload is writing it; wait, or name another folder");
+  return marker;
+}
+
+/// One of the two markers is there, and locked, from here until the folder is whole.
+void OutputFolder::claim() {
+  const auto delay = delay_removal_of_drafts();
+  if (!writing_->occupied) writing_->folder_lock = lock_marker(path_);
+  make_folder(draft_);
+  writing_->draft_lock = lock_marker(draft_);
+  own_draft();
+}
+
+void OutputFolder::own_draft() {
+  writing_->drafting = true;
+  writing_->listed_draft.emplace(draft_);
 }
 
 void OutputFolder::by_host_leaders(const std::function<void()>& work) {
@@ -132,10 +156,9 @@ void OutputFolder::begin(const Checkpoint& source) {
   job_.barrier();
   by_host_leaders([&] {
     make_folder(path_);
-    if (job_.rank() == 0) lock();
+    if (job_.rank() == 0) claim();
   });
-  writing_->drafting = true;
-  writing_->listed_draft.emplace(draft_);
+  if (job_.rank() != 0) own_draft();
   by_host_leaders([&] {
     const auto delay = delay_removal_of_drafts();
     if (!writing_->occupied) mark_unfinished(path_);
@@ -173,12 +196,12 @@ void OutputFolder::move_files_up() const {
 
 void OutputFolder::finish() {
   job_.uninterrupted([&] { swap_in_draft(); });
-  writing_->lock = Descriptor();
 }
 
 void OutputFolder::swap_in_draft() {
   job_.barrier();
   writing_->listed_draft.reset();
+  if (job_.rank() == 0 && writing_->occupied) writing_->folder_lock = lock_marker(path_);
   by_host_leaders([&] {
     sync_folder(draft_);
     mark_unfinished(path_);
@@ -190,6 +213,8 @@ void OutputFolder::swap_in_draft() {
   if (job_.rank() != 0) move_files_up();
   job_.barrier();
   if (job_.rank() == 0) move_files_up();
+  // NFS keeps a file that is removed while open, under another name.
+  writing_->draft_lock = Descriptor();
   job_.barrier();
   by_host_leaders([&] {
     remove_if_present(path_join(draft_, kUnfinishedMarker));
@@ -200,6 +225,7 @@ void OutputFolder::swap_in_draft() {
   });
   by_host_leaders([&] {
     remove_if_present(path_join(path_, kUnfinishedMarker));
+    writing_->folder_lock = Descriptor();
     sync_folder(path_);
   });
 }

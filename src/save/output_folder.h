@@ -4,6 +4,7 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "io/file.h"
 #include "job/job.h"
 
 namespace tpload {
@@ -41,7 +42,9 @@ class OutputFolder {
 
   /// Returns whether it holds something to keep for now.
   bool require_usable() const;
-  void lock();
+  Descriptor lock_marker(const std::string& folder) const;
+  void claim();
+  void own_draft();
   void swap_in_draft();
   void remove_old_checkpoint() const;
   void move_files_up() const;

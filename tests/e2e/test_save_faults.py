@@ -162,3 +162,27 @@ def test_a_second_writer_is_refused(source, tmp_path):
             first.send_signal(signal.SIGCONT)
     assert first.returncode == 0
     run("verify", source, out).succeeded()
+
+
+@pytest.mark.parametrize("occupied", [False, True], ids=["new", "occupied"])
+@pytest.mark.parametrize("moment", ["pwrite", "rename", "last step"])
+def test_a_second_writer_on_another_nfs_client_is_refused(source, old, tmp_path, occupied, moment):
+    out, rehearsal = tmp_path / "out", tmp_path / "rehearsal"
+    for each in [out, rehearsal] if occupied else []:
+        shutil.copytree(old, each)
+    calls = [call for call, _ in logged_calls(tmp_path, source, rehearsal, "--force")]
+    point = len(calls) - 2 if moment == "last step" else calls.index(moment)
+    stopping = faulty("disk", stop_at=point, nfs_locks=1)(0)
+    environment = os.environ | {name: str(value) for name, value in stopping.items()}
+    command = [BUILD / "tpload", "reshard", source, out, "--force"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as first:
+        os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        try:
+            before, on_nfs = contents(out), faulty("disk", nfs_locks=1)
+            second = run("reshard", source, out, "--tp", 2, "--force", rank_environment=on_nfs)
+            second.failed(2, "another tpload")
+            assert contents(out) == before
+        finally:
+            first.send_signal(signal.SIGCONT)
+    assert first.returncode == 0
+    assert contents(out) == contents(rehearsal)

@@ -6,8 +6,11 @@
 //   FAULT_FAIL_AT      if the call with this number is an fsync, it fails
 //   FAULT_DISK_BYTES   the disk is full after this many bytes
 //   FAULT_SYNC_FAILS   1: the disk turns out to be full only when a file is synced, as on NFS
+//   FAULT_NFS_LOCKS    1: flock acts as between two NFS clients, on files open for writing only
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -74,6 +77,17 @@ int fsync(int descriptor) {
   if (fails) return no_space();
   if (setting("FAULT_SYNC_FAILS") == 1 && std::filesystem::is_regular_file(path)) return no_space();
   return real(descriptor);
+}
+
+int flock(int descriptor, int operation) noexcept {
+  if (setting("FAULT_NFS_LOCKS") == 1) {
+    if (std::filesystem::is_directory(path_of(descriptor))) return 0;
+    if ((fcntl(descriptor, F_GETFL) & O_ACCMODE) == O_RDONLY) {
+      errno = EBADF;
+      return -1;
+    }
+  }
+  return reinterpret_cast<int (*)(int, int)>(dlsym(RTLD_NEXT, "flock"))(descriptor, operation);
 }
 
 int rename(const char* from, const char* to) noexcept {
