@@ -1,18 +1,25 @@
-"""The Python library on a torch.distributed group. The checks are in support/group_ranks.py."""
+"""The Python library on a torch.distributed group. The checks are in the modules named here."""
 
+import os
 import sys
 from pathlib import Path
 
-from support.group_ranks import CHECKS, RANKS
-from support.programs import output_of
+from support import devices
+from support.programs import ROOT, output_of
+from support.rank_checks import assert_all_passed
+
+
+def run_checks(module, scratch, **settings):
+    environment = os.environ | {name: str(value) for name, value in settings.items()}
+    output_of(sys.executable, "-m", module, scratch, cwd=Path(__file__).parent, environment=environment)
+    assert_all_passed(scratch)
 
 
 def test_every_check_passes_on_every_rank(tmp_path):
-    output_of(sys.executable, "-m", "support.group_ranks", tmp_path, cwd=Path(__file__).parent)
-    verdicts = {
-        f"{name} on rank {rank}": (tmp_path / f"{name}.{rank}").read_text()
-        for name in CHECKS
-        for rank in range(RANKS)
-    }
-    failures = [f"{what}:\n{text}" for what, text in verdicts.items() if text != "passed"]
-    assert not failures, "\n".join(failures)
+    run_checks("support.group_ranks", tmp_path)
+
+
+def test_stand_in_every_check_passes_on_every_rank(tmp_path):
+    path = [str(ROOT / "tests" / "stand_in"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    device = devices.stand_in(PYTHONPATH=os.pathsep.join(path))
+    run_checks("support.stand_in_ranks", tmp_path, **device.environment)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from support.bits import assert_ranks_hold
 from support.reference import slices
+from support.resharding import reshard
 
 pytestmark = pytest.mark.long
 
@@ -38,3 +39,12 @@ def test_smollm2(load):
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     model = SimpleNamespace(heads=heads, kv_heads=kv_heads)
     assert_ranks_hold(load(folder, ranks=3).ranks, slices(weights, model, 3))
+
+
+def test_smollm2_saved_unevenly_on_2_ranks_is_exchanged_among_3(load, tmp_path, device):
+    folder, config, weights = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    saved = reshard(folder, tmp_path / "tp2", "--tp", 2, "--uneven")
+    loaded = load(saved, "--exchange", "always", "--verify", ranks=3, device=device)
+    assert loaded.report["transport"] == device.transport
+    model = SimpleNamespace(heads=config["num_attention_heads"], kv_heads=config["num_key_value_heads"])
+    assert_ranks_hold(loaded.ranks, slices(weights, model, 3))

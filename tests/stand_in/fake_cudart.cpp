@@ -217,7 +217,6 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, std::size_t count, cudaM
   CUstream_st& queue = usable_stream(stream);
   const auto bytes = static_cast<std::int64_t>(count);
   if (kind == cudaMemcpyHostToDevice) {
-    ++tally().uploads;
     queue_upload(queue, device_region(dst, bytes), pinned_region(src, bytes));
   } else if (kind == cudaMemcpyDeviceToHost) {
     const Region to = pinned_region(dst, bytes);

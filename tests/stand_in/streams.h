@@ -49,7 +49,6 @@ void require_no_nccl_group(int device, const Parts&... what) {
 struct Tally {
   std::int64_t allocations = 0;
   std::int64_t launches = 0;
-  std::int64_t uploads = 0;
   std::atomic<std::int64_t> selections_of_gpu_0 = 0;  ///< The first makes a context there.
 };
 Tally& tally();

@@ -1,15 +1,10 @@
-"""Four ranks of a gloo group, which run each check in turn.
-
-They are forked, so that torch is imported once. Each check leaves one verdict per rank.
-"""
+"""Four ranks of a gloo group, in host memory."""
 
 import importlib
 import resource
 import signal
 import sys
-import traceback
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -21,6 +16,7 @@ from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_hf, write_safetensors
 from support.faults import wait_for
 from support.models import Llama, random_tensors
+from support.rank_checks import Checks
 from support.reference import slices
 from tpload import _group
 
@@ -28,11 +24,7 @@ RANKS = 4
 MODEL = Llama()
 OPTIONS = {"device": "cpu", "exchange": "always", "staging": "1MiB", "timeout": 60}
 PLAIN = random_tensors({"odd": (13, 7), "even": (16, 8), "tiny": (2, 3)}, torch.float32)
-CHECKS = {}
-
-
-def check(function):
-    CHECKS[function.__name__] = function
+check = CHECKS = Checks(RANKS)
 
 
 def assert_loads(scratch, group=None):
@@ -225,20 +217,6 @@ def a_file_size_limit_is_blamed_on_its_rank(scratch, rank):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def run_rank(rank, scratch):
-    meeting = f"file://{scratch}/store"
-    dist.init_process_group("gloo", meeting, timedelta(seconds=60), RANKS, rank)
-    for name, function in CHECKS.items():
-        verdict = "passed"
-        try:
-            function(scratch, rank)
-        except BaseException:
-            verdict = traceback.format_exc()
-        (scratch / f"{name}.{rank}").write_text(verdict)
-        dist.barrier()
-    dist.destroy_process_group()
-
-
 def main(scratch):
     importlib.import_module("torch.distributed.fsdp")  # Once, before the fork.
     large = torch.ones(1 << 21)
@@ -251,7 +229,7 @@ def main(scratch):
     write_safetensors(scratch / "plain", PLAIN)
     write_safetensors(scratch / "linear", {"weight": PLAIN["odd"]})
     write_safetensors(scratch / "large", {"large": large})
-    torch.multiprocessing.start_processes(run_rank, (scratch,), RANKS, start_method="fork")
+    CHECKS.run(scratch)
 
 
 if __name__ == "__main__":
