@@ -6,6 +6,7 @@ The ranks are forked, so that torch is imported once.
 import traceback
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -41,4 +42,5 @@ class Checks:
 def assert_all_passed(scratch):
     verdicts = {path.stem: path.read_text() for path in sorted(scratch.glob("*.verdict"))}
     failures = [f"{what}:\n{text}" for what, text in verdicts.items() if text != "passed"]
-    assert verdicts and not failures, "\n".join(failures)
+    if failures or not verdicts:
+        pytest.fail("\n".join(failures) or "no check ran", pytrace=False)

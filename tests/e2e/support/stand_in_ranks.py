@@ -85,7 +85,7 @@ def the_communicator_is_kept_until_disconnect(scratch, rank):
     gpu_of_load(scratch)
     assert nccl_events_since_last_asked() == ["init"]
     tpload.disconnect()
-    assert nccl_events_since_last_asked() == ["destroy"]
+    assert nccl_events_since_last_asked() == ["abort"]  # Unlike a destroy, it waits for no peer.
 
 
 @check
@@ -104,14 +104,14 @@ def all_connect_again_when_one_rank_disconnects(scratch, rank):
     if rank == 2:
         tpload.disconnect()
     gpu_of_load(scratch)
-    assert nccl_events_since_last_asked() == ["destroy", "init"]
+    assert nccl_events_since_last_asked() == ["abort", "init"]
 
 
 @check
 def another_group_replaces_the_communicator(scratch, rank):
     gpu_of_load(scratch, pair_of(rank))
     gpu_of_load(scratch)
-    assert nccl_events_since_last_asked() == ["destroy", "init"] * 2
+    assert nccl_events_since_last_asked() == ["abort", "init"] * 2
 
 
 @check
@@ -126,8 +126,8 @@ def a_refused_load_keeps_the_communicator(scratch, rank):
 def a_load_that_fails_midway_aborts_the_communicator(scratch, rank):
     with pytest.raises(tpload.Error, match="too large for float16"):
         tpload.load(scratch / "overflowing", tp=1, dp=4, dtype=torch.float16, exchange="always")
+    assert nccl_events_since_last_asked() == ["abort"]
     gpu_of_load(scratch)
-    assert nccl_events_since_last_asked() == ["abort", "init"]
 
 
 @check
