@@ -37,7 +37,6 @@ def load(
     from tpload._slots import take_tensors
 
     def work(job: _native.Job) -> Weights:
-        job.require_same_call("load")
         loaded = job.load(os.fsencode(checkpoint), to_settings(options))
         report = json.loads(loaded.report)
         return Weights(take_tensors(loaded), report, dict(loaded.device_map), loaded.origin)
@@ -64,7 +63,6 @@ def load_into(
     from tpload._fill import Filler
 
     def work(job: _native.Job) -> Filler:
-        job.require_same_call("load_into")
         filler = Filler(target, strict, options)
         filler.load(job, os.fsencode(checkpoint))
         return filler
@@ -90,7 +88,6 @@ def save(
     from tpload._slots import describe
 
     def work(job: _native.Job) -> None:
-        job.require_same_call("save")
         if not isinstance(weights, Weights):
             raise TypeError(f"only what tpload.load returned can be saved, not a {type(weights)}")
         slots = [describe(name, tensor) for name, tensor in weights.items()]

@@ -19,30 +19,16 @@ class Loaded:
     device_map: list[tuple[str, int | str]]
     def take_tensors(self) -> list[tuple[list[str], str, list[int], Any]]: ...
 
-class Mapped:
-    loaded: Loaded
-    sources: list[tuple[str, str] | None]
-    missing: list[str]
-    unexpected: list[str]
-
 class Filled:
     report: str
-    leaders: list[int | None]
+    fillings: list[tuple[int, str] | None]
+    device_map: list[tuple[str, int | str]]
     missing: list[str]
     unexpected: list[str]
 
 class Job:
-    def require_same_call(self, call: str) -> None: ...
     def load(self, path: bytes, settings: _Settings, /) -> Loaded: ...
-    def fill(
-        self,
-        path: bytes,
-        settings: _Settings,
-        recipient: Recipient,
-        allocate: Callable[[int, str, int], int],
-        /,
-    ) -> Filled: ...
-    def load_mapped(self, path: bytes, settings: _Settings, recipient: Recipient, /) -> Mapped: ...
+    def fill(self, path: bytes, settings: _Settings, recipient: Recipient, /) -> Filled: ...
     def save(
         self,
         origin: Origin,

@@ -28,6 +28,8 @@ class Slot(NamedTuple):
     storage: Storage | None
     region: Region | None
     tie: int | None = None
+    keep_fp32: bool = False
+    keep_fp32_strict: bool = False
 
 
 class Recipient(NamedTuple):
@@ -35,6 +37,7 @@ class Recipient(NamedTuple):
     strict: bool
     base_prefix: str
     ignores: Callable[[str], bool]
+    allocate: Callable[[int, str, int], int]
 
 
 def describe(name: str, tensor: torch.Tensor) -> Slot:

@@ -32,28 +32,19 @@ def declared_ties(model: nn.Module) -> dict[str, str]:
     }
 
 
-def _finder(model: nn.Module, attributes: list[str]) -> Callable[[str], bool]:
+def listed_in(model: nn.Module, attribute: str) -> Callable[[str], bool]:
+    """Tells the names that match a list of patterns which the model keeps."""
     patterns = {
         pattern
         for _, inner in _models_within(model)
-        for attribute in attributes
         for pattern in getattr(inner, attribute, None) or ()
     }
     return lambda name: any(re.search(pattern, name) for pattern in patterns)
 
 
-def protection(model: nn.Module, dtype: torch.dtype) -> Callable[[str], bool]:
-    """Tells the names that stay in fp32 when the model has this dtype."""
-    attributes = {
-        torch.float16: ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"],
-        torch.bfloat16: ["_keep_in_fp32_modules_strict"],
-    }
-    return _finder(model, attributes.get(dtype, []))
-
-
 def leftovers(model: nn.Module) -> Callable[[str], bool]:
     """Tells the stored names that the model has no use for, such as buffers that it now makes."""
-    is_declared = _finder(model, ["_keys_to_ignore_on_load_unexpected"])
+    is_declared = listed_in(model, "_keys_to_ignore_on_load_unexpected")
     made = {
         "." + ".".join(member.name.split(".")[-2:])
         for member in members_of(model)

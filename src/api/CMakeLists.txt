@@ -1,7 +1,6 @@
 # What the C++ and the Python library share. It needs neither LibTorch nor MPI.
 add_sources(tpload_core
-  fill.cpp
-  mapped.cpp
+  fitting.cpp
   matching.cpp
   model_layout.cpp
   save_weights.cpp

@@ -3,11 +3,9 @@
 #include <cstring>
 #include <set>
 
-#include "api/stored_names.h"
 #include "core/errors.h"
 #include "core/wire.h"
 #include "load/band_stream.h"
-#include "placement/division.h"
 
 namespace tpload {
 namespace {
@@ -22,12 +20,12 @@ struct Findings {
   auto fields() { return std::tie(missing, unexpected, misshapen, used); }
 };
 
-bool same_values(Source& source, const LogicalTensor& a, const LogicalTensor& b) {
+bool same_values(Mover& mover, const LogicalTensor& a, const LogicalTensor& b) {
   if (a.shape != b.shape || a.dtype != b.dtype) return false;
   if (to_wire(a.pieces) == to_wire(b.pieces)) return true;
   std::atomic<bool> same = true;
-  BandStream stream(source.job(), source.options().staging, BandStream::Turns::alone, "comparing");
-  stream.add({{&source.mover(), &a, a.dtype}, {&source.mover(), &b, b.dtype}}, Box::whole(a.shape),
+  BandStream stream(mover.job(), mover.settings().staging, BandStream::Turns::alone, "comparing");
+  stream.add({{&mover, &a, a.dtype}, {&mover, &b, b.dtype}}, Box::whole(a.shape),
              [&](std::span<const Memory> bands) {
                if (std::memcmp(bands[0].data(), bands[1].data(), bands[0].view.bytes()) != 0)
                  same = false;
@@ -72,9 +70,9 @@ bool has_own_elements(const View& view) {
 }
 
 /// The slots' names tell a rank's stage, so of the mesh only tp counts.
-int tp_size(const Options& options, int ranks) {
-  const int64_t groups = int64_t{options.pp.value_or(1)} * options.dp;
-  const int64_t tp = options.tp.value_or(ranks / groups);
+int tp_size(const MeshSettings& given, int ranks) {
+  const int64_t groups = int64_t{given.pp.value_or(1)} * given.dp;
+  const int64_t tp = given.tp.value_or(ranks / groups);
   if (tp > 0 && ranks % (tp * groups) == 0) return static_cast<int>(tp);
   throw refusal("tp, pp and dp do not divide the job's ", counted(ranks, "rank"), "; change them");
 }
@@ -82,12 +80,15 @@ int tp_size(const Options& options, int ranks) {
 /// This rank's half of the matching.
 class Matcher {
  public:
-  Matcher(Source& source, const Recipient& recipient)
-      : source_(source),
-        tensors_(source.checkpoint().tensors),
+  Matcher(Mover& mover, const Checkpoint& checkpoint, const StoredNames& names,
+          const Recipient& recipient, const PlaceRequest& request)
+      : mover_(mover),
+        checkpoint_(checkpoint),
+        division_(request.division),
+        tensors_(checkpoint.tensors),
         slots_(recipient.slots),
-        names_(source.checkpoint(), recipient.base_prefix),
-        tp_(tp_size(source.options(), source.job().size())),
+        names_(names),
+        tp_(tp_size(request.mesh, mover.job().size())),
         findings_{.used = std::string(tensors_.size(), 0)},
         contents_(slots_.size()) {
     std::map<int, std::vector<std::size_t>> ties;
@@ -117,7 +118,7 @@ class Matcher {
     for (const std::size_t slot : members) {
       std::optional<Content>& content = contents_[slot];
       if (!content || content->tensor == *first ||
-          same_values(source_, tensors_[*first], tensors_[content->tensor])) {
+          same_values(mover_, tensors_[*first], tensors_[content->tensor])) {
         content = {.tensor = *first, .leader = slot};
       }
       for (std::size_t i = 0; members[i] != slot; ++i) {
@@ -150,7 +151,7 @@ class Matcher {
       if (!content || slots_[slot].region || slots_[slot].shape == tensors_[content->tensor].shape)
         continue;
       try {
-        slicings_ = divide_tensors(source_.checkpoint(), tp_, source_.options());
+        slicings_ = divide_tensors(checkpoint_, tp_, division_);
       } catch (const Error& error) {
         why_no_slices_ = error.what();
       }
@@ -185,7 +186,7 @@ class Matcher {
 
   void choose_by_shape(const Slot& slot, Content& content) {
     const Dims& whole = tensors_[content.tensor].shape;
-    const int index = source_.job().rank() % tp_;
+    const int index = mover_.job().rank() % tp_;
     const Slicing* slicing = slicings_.empty() ? nullptr : slicings_[content.tensor].get();
     if (slicing != nullptr && slicing->is_held_by(index) && slicing->shapes[index] == slot.shape) {
       for (const Share& share : slicing->shares) {
@@ -209,10 +210,12 @@ class Matcher {
     findings_.misshapen.push_back(cat(in_quotes(slot.name), ' ', parts...));
   }
 
-  Source& source_;
+  Mover& mover_;
+  const Checkpoint& checkpoint_;
+  Division division_;
   const std::vector<LogicalTensor>& tensors_;
   const std::vector<Slot>& slots_;
-  StoredNames names_;
+  const StoredNames& names_;
   int tp_;
   std::vector<std::shared_ptr<const Slicing>> slicings_;
   std::string why_no_slices_;
@@ -265,13 +268,14 @@ void require_fit(const Findings& findings, const Checkpoint& checkpoint, bool st
 
 }  // namespace
 
-Matching match_slots(Source& source, const Recipient& recipient) {
-  Matcher matcher(source, recipient);
+Matching match_slots(Mover& mover, const Checkpoint& checkpoint, const StoredNames& names,
+                     const Recipient& recipient, const PlaceRequest& request) {
+  Matcher matcher(mover, checkpoint, names, recipient, request);
   auto findings = from_wire<Findings>(
-      source.job().reduce(to_wire(matcher.findings()), [&](const std::vector<std::string>& all) {
-        return to_wire(merge_findings(all, source.checkpoint(), recipient));
+      mover.job().reduce(to_wire(matcher.findings()), [&](const std::vector<std::string>& all) {
+        return to_wire(merge_findings(all, checkpoint, recipient));
       }));
-  require_fit(findings, source.checkpoint(), recipient.strict);
+  require_fit(findings, checkpoint, recipient.strict);
   return {matcher.take_contents(), std::move(findings.missing), std::move(findings.unexpected)};
 }
 

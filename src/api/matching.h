@@ -1,7 +1,8 @@
 #pragma once
 
 #include "api/slot.h"
-#include "load/source.h"
+#include "api/stored_names.h"
+#include "load/mover.h"
 
 namespace tpload {
 
@@ -33,6 +34,7 @@ struct Matching {
 
 /// Collective. Pairs the slots with the checkpoint's tensors, or refuses with a list of all that
 /// does not fit on any rank.
-Matching match_slots(Source& source, const Recipient& recipient);
+Matching match_slots(Mover& mover, const Checkpoint& checkpoint, const StoredNames& names,
+                     const Recipient& recipient, const PlaceRequest& request);
 
 }  // namespace tpload

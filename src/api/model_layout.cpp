@@ -52,8 +52,7 @@ std::optional<std::string> better_layout(Job& job, const Checkpoint& checkpoint,
 
 }  // namespace
 
-LayoutChoice layout_of_model(Job& job, const Options& options, const Recipient& recipient) {
-  if (options.layout != "native") return nullptr;
+LayoutChoice layout_of_model(Job& job, const Recipient& recipient) {
   return [&](const Checkpoint& stored) { return better_layout(job, stored, recipient); };
 }
 

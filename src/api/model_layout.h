@@ -6,9 +6,8 @@
 
 namespace tpload {
 
-/// If the options name no layout, it chooses that of transformers' which has more of the model's
-/// names than the checkpoint's own does, if any. The choice is collective. The arguments outlive
-/// it.
-LayoutChoice layout_of_model(Job& job, const Options& options, const Recipient& recipient);
+/// Chooses that of transformers' layouts which has more of the model's names than the checkpoint's
+/// own does, if any. The choice is collective. The arguments outlive it.
+LayoutChoice layout_of_model(Job& job, const Recipient& recipient);
 
 }  // namespace tpload

@@ -4,6 +4,7 @@
 #include "core/errors.h"
 #include "device/host_device.h"
 #include "job/runtimes.h"
+#include "load/agreement.h"
 #include "load/option_table.h"
 #include "save/save.h"
 
@@ -69,6 +70,7 @@ const Slot& take_saved(SlotsByName& left, const LogicalTensor& tensor, const Ten
 void save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tensors,
                   const std::string& path, const Options& options, bool force,
                   const Caller& caller) {
+  require_same_call(job, "save");
   validate(options);
   require_same_ranks(job, origin);
   SlotsByName left;
@@ -78,16 +80,21 @@ void save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tenso
   for (const std::size_t index : origin.held) {
     const TensorType type{origin.placement.tensors[index].dtype,
                           origin.placement.shape(job.rank(), index)};
-    const Slot::Storage& storage =
-        take_saved(left, origin.checkpoint.tensors[index], type).storage.value();
-    held.push_back({index, type, {storage.data}, &devices.of(storage.gpu)});
+    const Slot& slot = take_saved(left, origin.checkpoint.tensors[index], type);
+    const Slot::Storage& storage = slot.storage.value();
+    held.push_back({index,
+                    {storage.data, View::dense(Box::whole(type.shape), type.dtype)},
+                    {},
+                    storage.gpu,
+                    &devices.of(storage.gpu)});
   }
   if (!left.empty()) {
     throw refusal("tensor ", in_quotes(left.begin()->first),
                   " is none of those that were loaded, so it cannot be saved; remove it");
   }
   OutputFolder folder(job, path, force);
-  save_ranks(job, origin.checkpoint, origin.placement, held, options, folder);
+  save_ranks(job, origin.checkpoint, origin.placement, held, origin.checked, options.staging,
+             folder);
 }
 
 }  // namespace tpload

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <functional>
 #include <optional>
 #include <string>
@@ -36,6 +37,10 @@ struct Slot {
   /// Names that the caller's model ties have the same number here.
   std::optional<int> tie;
 
+  /// Whether the model's own lists of modules to keep in fp32 name it.
+  bool keep_fp32 = false;
+  bool keep_fp32_strict = false;
+
   /// Requires storage.
   Memory memory() const;
 };
@@ -52,6 +57,13 @@ struct Recipient {
 
   /// Whether the model is known to have no use for a stored tensor. May be empty.
   std::function<bool(const std::string& name)> ignores;
+
+  /// Makes a contiguous tensor for a slot that has no storage, and returns its address. `gpu` is -1
+  /// for host memory.
+  std::function<std::byte*(std::size_t slot, DType dtype, int gpu)> allocate;
+
+  /// Keeps all the tensors alive. It is leaked if a failure leaves something writing to them.
+  std::any owner;
 };
 
 }  // namespace tpload

@@ -5,11 +5,10 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <tpload/tpload.h>
 
-#include "api/fill.h"
 #include "api/weights.h"
 #include "core/errors.h"
+#include "device/gpu_allocator.h"
 #include "device/scalar_type.h"
-#include "load/agreement.h"
 #include "transport/mpi/mpi_peers.h"
 
 namespace tpload {
@@ -18,14 +17,10 @@ namespace {
 /// Empty for a process alone.
 using Ranks = std::optional<MPI_Comm>;
 
-void run_job(const std::string& call, const Ranks& ranks, const Options& options,
-             const std::function<void(Job&)>& work) {
+void run_job(const Ranks& ranks, const Options& options, const std::function<void(Job&)>& work) {
   Job job(ranks ? connect_mpi(*ranks, usable_timeout(options.timeout)) : nullptr, options.timeout,
           {options.on_progress});
-  job.run([&] {
-    require_same_call(job, call);
-    work(job);
-  });
+  job.run([&] { work(job); });
 }
 
 class TorchAllocator final : public GpuAllocator {
@@ -117,9 +112,8 @@ std::vector<Slot> as_slots(const TensorMap& tensors) {
 
 Weights load_on(const Ranks& ranks, const std::string& path, const Options& options) {
   Weights weights;
-  run_job("load", ranks, options, [&](Job& job) {
-    Loader loader(job, path, options, {}, cpp_caller());
-    Loaded loaded = load_weights(loader);
+  run_job(ranks, options, [&](Job& job) {
+    Loaded loaded = load_weights(job, path, options, cpp_caller());
     for (const OwnedTensor& owned : loaded.tensors) {
       const at::Tensor tensor = as_tensor(owned);
       for (const std::string& name : owned.names) weights.tensors[name] = tensor;
@@ -134,9 +128,10 @@ Weights load_on(const Ranks& ranks, const std::string& path, const Options& opti
 Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::string& path,
                     const Options& options, Match match) {
   Report report;
-  run_job("load_into", ranks, options, [&](Job& job) {
-    FillRequest request{{as_slots(tensors), match == Match::exact}, nullptr, tensors, cpp_caller()};
-    report = fill(job, path, options, std::move(request)).report;
+  run_job(ranks, options, [&](Job& job) {
+    const Recipient recipient{
+        .slots = as_slots(tensors), .strict = match == Match::exact, .owner = tensors};
+    report = fill_recipient(job, path, options, recipient, cpp_caller()).report;
   });
   // Autograd must learn of the write, as of any other that is made in place.
   for (const auto& [name, tensor] : tensors) {
@@ -147,7 +142,7 @@ Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::str
 
 void save_on(const Ranks& ranks, const Weights& weights, const std::string& path,
              const Options& options, Existing existing) {
-  run_job("save", ranks, options, [&](Job& job) {
+  run_job(ranks, options, [&](Job& job) {
     if (!weights.origin) throw refusal("only the weights that tpload::load returned can be saved");
     save_weights(job, *weights.origin, as_slots(weights.tensors), path, options,
                  existing == Existing::replace, cpp_caller());

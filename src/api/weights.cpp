@@ -2,28 +2,13 @@
 
 #include <filesystem>
 
-#include "core/text.h"
-#include "verify/checked_load.h"
+#include "core/errors.h"
+#include "load/agreement.h"
+#include "load/pipeline.h"
+#include "save/save.h"
 
 namespace tpload {
 namespace {
-
-int gpu_of(const Device& device) {
-  const auto index = parse_integer(split_text(device.name(), ':').back());
-  return device.is_host() ? -1 : static_cast<int>(index.value());
-}
-
-DeviceMap map_of_devices(Loader& loader) {
-  DeviceMap map = loader.device_map();
-  if (loader.source().job().size() > 1) return map;
-  for (auto& [module, device] : map) {
-    const int* stage = std::get_if<int>(&device);
-    if (stage == nullptr) continue;
-    const int gpu = loader.gpu_of(*stage);
-    device = gpu < 0 ? MapDevice("cpu") : MapDevice(gpu);
-  }
-  return map;
-}
 
 /// The process may change its working folder before it saves.
 Checkpoint with_absolute_paths(Checkpoint checkpoint) {
@@ -36,19 +21,58 @@ Checkpoint with_absolute_paths(Checkpoint checkpoint) {
 
 }  // namespace
 
-Loaded load_weights(Loader& loader) {
-  load_and_check(loader);
-  Loaded loaded{.report = loader.report(), .device_map = map_of_devices(loader)};
-  Origin origin{with_absolute_paths(loader.checkpoint()), loader.placement(),
-                loader.source().job().rank(), loader.source().hardware().gpu};
-  for (const HeldTensor& held : loader.held()) {
-    const LogicalTensor& stored = loader.checkpoint().tensors[held.index];
-    loaded.tensors.push_back({{stored.name}, held.type, held.allocation, gpu_of(*held.device)});
+Loaded load_weights(Job& job, const std::string& path, const Options& options,
+                    const Caller& caller) {
+  require_same_call(job, "load");
+  Pipeline pipeline(job, path, options, {.caller = caller});
+  pipeline.run();
+  Loaded loaded{.report = pipeline.report(), .device_map = pipeline.device_map()};
+  Origin origin{with_absolute_paths(pipeline.checkpoint()),
+                pipeline.placement(),
+                job.rank(),
+                pipeline.own_gpu(),
+                {},
+                pipeline.checks()};
+  for (const HeldTensor& held : pipeline.held()) {
+    const LogicalTensor& stored = pipeline.checkpoint().tensors[held.index];
+    const auto& [base, view] = held.memory;
+    loaded.tensors.push_back(
+        {{stored.name}, {view.dtype, view.box.shape}, {base, held.owner}, held.gpu});
     for (const auto& tie : stored.ties) loaded.tensors.back().names.push_back(tie.name);
     origin.held.push_back(held.index);
   }
   loaded.origin = std::make_shared<const Origin>(std::move(origin));
   return loaded;
+}
+
+Filled fill_recipient(Job& job, const std::string& path, const Options& options,
+                      const Recipient& recipient, const Caller& caller) {
+  require_same_call(job, "load_into");
+  Pipeline pipeline(job, path, options, {.caller = caller}, &recipient);
+  pipeline.run();
+  const Fitting& fitting = pipeline.fitting();
+  return {pipeline.report(), fitting.fillings(), fitting.matching().missing,
+          fitting.matching().unexpected, pipeline.device_map()};
+}
+
+LoadSummary load_and_save(Job& job, const std::string& path, const Options& options,
+                          const std::string& folder, bool force) {
+  if (job.broadcast(folder) != folder)
+    throw refusal("--save differs from rank 0's; give every rank the same");
+  std::optional<OutputFolder> output;
+  if (!folder.empty()) output.emplace(job, folder, force);
+  Pipeline pipeline(job, path, options, {.output_folder = folder});
+  const Checkpoint& checkpoint = pipeline.checkpoint();
+  const Placement& placement = pipeline.placement();
+  if (output) require_saveable(checkpoint, placement, *output);
+  // That finds damage before anything is written.
+  if (output && !checkpoint.recorded_digests.empty()) pipeline.insist_on_check();
+  pipeline.run();
+  if (output)
+    save_ranks(job, checkpoint, placement, pipeline.held(), pipeline.checks(), options.staging,
+               *output);
+  return {pipeline.report(), placement.mesh, checkpoint.saved_tp, std::ssize(placement.tensors),
+          placement.model_dtype};
 }
 
 }  // namespace tpload

@@ -7,10 +7,8 @@
 namespace tpload {
 namespace {
 
-struct Claim {
-  int seat = 0;
-  Portion portion;
-};
+/// The wishes for one key, each with its seat.
+using Claims = std::vector<std::pair<int, Wish>>;
 
 /// The shortest start of the list that, repeated, gives all of it.
 std::string first_replica(std::vector<std::string> by_rank) {
@@ -35,25 +33,30 @@ std::vector<Box> cut_along(const std::vector<Box>& boxes, int axis, const std::s
 }
 
 /// Cuts at every edge of every claim, so that two cells are either the same or apart.
-Slicing slicing_of(const std::vector<Claim>& claims, int seats) {
-  Slicing slicing{.padding = std::vector<std::optional<Box>>(seats)};
-  if (claims.empty()) return slicing;
-  const int ndim = claims.front().portion.box.ndim();
-  std::vector<std::set<int64_t>> cuts(ndim);
-  for (const Claim& claim : claims) {
-    for (int axis = 0; axis < ndim; ++axis) {
-      const Range range = claim.portion.box.along(axis);
-      cuts[axis].insert({range.begin, range.end});
+Slicing slicing_of(const Claims& claims, int seats) {
+  Slicing slicing{.shapes = std::vector<Dims>(seats, Dims{0}),
+                  .padding = std::vector<std::optional<Box>>(seats),
+                  .is_wished_by = std::vector<bool>(seats)};
+  std::vector<std::set<int64_t>> cuts(claims.front().second.shape.size());
+  for (const auto& [seat, wish] : claims) {
+    slicing.shapes[seat] = wish.shape;
+    slicing.is_wished_by[seat] = true;
+    slicing.padding[seat] = wish.padding;
+    for (const Portion& portion : wish.portions) {
+      for (int axis = 0; axis < std::ssize(cuts); ++axis)
+        cuts[axis].insert({portion.box.along(axis).begin, portion.box.along(axis).end});
     }
   }
-
   std::map<Dims, Share> shares;
-  for (const auto& [seat, portion] : claims) {
-    std::vector<Box> cells{portion.box};
-    for (int axis = 0; axis < ndim; ++axis) cells = cut_along(cells, axis, cuts[axis]);
-    for (const Box& cell : cells) {
-      Share& share = shares.try_emplace(cell.origin, Share{cell}).first->second;
-      share.holders.push_back({seat, translated(cell.origin, portion.box.origin, portion.at)});
+  for (const auto& [seat, wish] : claims) {
+    for (const Portion& portion : wish.portions) {
+      std::vector<Box> cells{portion.box};
+      for (int axis = 0; axis < std::ssize(cuts); ++axis)
+        cells = cut_along(cells, axis, cuts[axis]);
+      for (const Box& cell : cells) {
+        Share& share = shares.try_emplace(cell.origin, Share{cell}).first->second;
+        share.holders.push_back({seat, translated(cell.origin, portion.box.origin, portion.at)});
+      }
     }
   }
   for (auto& [origin, share] : shares) slicing.shares.push_back(std::move(share));
@@ -69,15 +72,27 @@ Slicing slicing_of(const std::vector<Claim>& claims, int seats) {
 JobWishes gather_wishes(Job& job, const std::vector<Wish>& own) {
   const auto by_seat = from_wire<std::vector<std::string>>(job.reduce(to_wire(own), first_replica));
   const int seats = static_cast<int>(by_seat.size());
-  std::map<WishKey, std::vector<Claim>> claims;
+  JobWishes wishes{{.mesh = {.tp = seats, .dp = job.size() / seats}, .follows_caller = true}};
+  Placement& placement = wishes.placement;
+  std::map<WishKey, Claims> claims;
   for (int seat = 0; seat < seats; ++seat) {
-    for (const Wish& wish : from_wire<std::vector<Wish>>(by_seat[seat])) {
-      std::vector<Claim>& list = claims[wish.key];
-      for (const Portion& portion : wish.portions) list.push_back({seat, portion});
+    std::map<Home, int64_t> usage;
+    for (Wish& wish : from_wire<std::vector<Wish>>(by_seat[seat])) {
+      if (wish.is_new) usage[wish.key.home] += wish.shape.product() * width(wish.key.dtype);
+      Claims& alike = claims[wish.key];
+      alike.emplace_back(seat, std::move(wish));
     }
+    for (const auto& [home, bytes] : usage)
+      placement.usage[home] = std::max(placement.usage[home], bytes);
   }
-  JobWishes wishes{{.tp = seats, .dp = job.size() / seats}};
-  for (const auto& [key, list] : claims) wishes.slicings.emplace(key, slicing_of(list, seats));
+  for (const auto& [key, alike] : claims) {
+    wishes.placed.emplace(key, placement.tensors.size());
+    placement.tensors.push_back({key.tensor,
+                                 key.dtype,
+                                 std::make_shared<Slicing>(slicing_of(alike, seats)),
+                                 {0},
+                                 {key.home}});
+  }
   return wishes;
 }
 

@@ -133,7 +133,7 @@ int64_t Checkpoint::bytes() const {
   return total;
 }
 
-Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options,
+Checkpoint open_checkpoint(Storage& storage, const std::string& path, const OpenSettings& settings,
                            const LayoutChoice& choose_layout) {
   Catalog catalog = open_catalog(storage, path);
   if (catalog.is_diff) {
@@ -144,9 +144,9 @@ Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Opti
   const ModelConfig config = read_config(storage, catalog);
   std::optional<Model> model;
   const std::optional<Architecture> architecture =
-      options.model.empty() && !catalog.architecture.empty()
+      settings.model.empty() && !catalog.architecture.empty()
           ? users_architecture(path_join(catalog.folder, kManifestName), catalog.architecture)
-          : choose_architecture(storage, config, options.model);
+          : choose_architecture(storage, config, settings.model);
   if (architecture) {
     model = build_model(*architecture, config, [&](const std::string& name) {
       return stored_rows(storage, catalog, *architecture, name);
@@ -154,9 +154,9 @@ Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Opti
   }
   Checkpoint checkpoint = understand(storage, std::move(catalog), config, std::move(model));
   const std::string layout =
-      choose_layout ? choose_layout(checkpoint).value_or(options.layout) : options.layout;
+      choose_layout ? choose_layout(checkpoint).value_or(settings.layout) : settings.layout;
   relayout(checkpoint, layout);
-  for (const std::string& overlay_path : options.overlays) {
+  for (const std::string& overlay_path : settings.overlays) {
     within("--overlay " + printable(overlay_path), [&] {
       Catalog top_catalog = open_catalog(storage, overlay_path);
       const bool is_diff = top_catalog.is_diff;

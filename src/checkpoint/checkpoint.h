@@ -1,7 +1,5 @@
 #pragma once
 
-#include <tpload/options.h>
-
 #include "formats/catalog.h"
 #include "io/storage.h"
 #include "model/model.h"
@@ -74,12 +72,17 @@ struct Checkpoint {
 std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
                                                 const std::string& model_file);
 
-/// Sees a checkpoint as it is stored, and may name a layout to take the place of the options'.
+struct OpenSettings {
+  std::string model;  ///< As `choose_architecture` takes it.
+  std::string layout = "native";
+  std::vector<std::string> overlays;
+};
+
+/// Sees a checkpoint as it is stored, and may name a layout to take the place of the settings'.
 using LayoutChoice = std::function<std::optional<std::string>(const Checkpoint& stored)>;
 
-/// Reads headers, and the few values that checkpoint/copies.h compares. Of the options, it takes
-/// the architecture, the overlays and the layout.
-Checkpoint open_checkpoint(Storage& storage, const std::string& path, const Options& options,
+/// Reads headers, and the few values that checkpoint/copies.h compares.
+Checkpoint open_checkpoint(Storage& storage, const std::string& path, const OpenSettings& settings,
                            const LayoutChoice& choose_layout = {});
 
 /// Empty if none is missing.

@@ -10,7 +10,7 @@ add_sources(tpload_command
   main.cpp
   plan.cpp
   plan_estimate.cpp
-  report_file.cpp
+  reporting.cpp
   reshard.cpp
   settings.cpp
   stopped_ranks.cpp

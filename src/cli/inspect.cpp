@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "formats/checkpoint_path.h"
 #include "load/inspection.h"
+#include "load/settings.h"
 #include "placement/division.h"
 
 namespace tpload {
@@ -73,8 +74,8 @@ Table summary_table(const Checkpoint& checkpoint) {
 
 void run_inspect(const Command& command) {
   LocalStorage storage;
-  const Checkpoint checkpoint =
-      open_checkpoint(storage, resolve_checkpoint_path(command.checkpoint), command.options);
+  const Checkpoint checkpoint = open_checkpoint(
+      storage, resolve_checkpoint_path(command.checkpoint), open_settings(command.options));
   if (command.flag("json")) {
     std::cout << inspection_json(checkpoint);
   } else {

@@ -1,9 +1,6 @@
 #include "save/reshard.h"
 
-#include <iostream>
-
-#include "cli/console.h"
-#include "cli/report_file.h"
+#include "cli/reporting.h"
 #include "cli/subcommand.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
@@ -28,18 +25,13 @@ ReshardTarget reshard_target(const Command& command) {
 
 void run_reshard(const Command& command, Job& job) {
   const ReshardTarget target = reshard_target(command);
-  const ReportFile report_file(command, job, target.folder);
+  require_report_path(command, job, target.folder);
   const Resharded result = reshard(job, command.checkpoint, command.options, target);
-  if (job.rank() != 0) return;
-  for (const std::string& warning : result.report.warnings) print_warning(warning);
-  report_file.write(result.report);
-  job.enter("finish");
-  clear_progress();
-  std::cout << cat("Wrote ", counted(result.tensors, "tensor"), " for ",
-                   counted(result.mesh.size(), "rank"), " to ", printable(target.folder), ": ",
-                   format_byte_size(result.bytes), " in ", counted(result.files, "file"), ", ",
-                   fixed_point(result.report.seconds, 3), " s\n")
-            << std::flush;
+  finish_command(
+      command, job, result.report,
+      cat("Wrote ", counted(result.tensors, "tensor"), " for ", counted(result.mesh.size(), "rank"),
+          " to ", printable(target.folder), ": ", format_byte_size(result.bytes), " in ",
+          counted(result.files, "file"), ", ", fixed_point(result.report.seconds, 3), " s\n"));
 }
 
 }  // namespace

@@ -39,6 +39,11 @@ class WireWriter {
     put(values.size());
     for (const T& value : values) put(value);
   }
+  template <class T>
+  void put(const std::optional<T>& value) {
+    put(value.has_value());
+    if (value) put(*value);
+  }
   void put(const std::string& text) {
     put(text.size());
     bytes_ += text;
@@ -78,6 +83,11 @@ class WireReader {
   void get(std::vector<T>& values) {
     values.resize(get_count());
     for (T& value : values) get(value);
+  }
+  template <class T>
+  void get(std::optional<T>& value) {
+    value.reset();
+    if (take(1).front() != 0) get(value.emplace());
   }
   void get(std::string& text) { text = take(get_count()); }
   void get(Dims& dims);

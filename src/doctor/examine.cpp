@@ -15,6 +15,7 @@
 #include "job/runtimes.h"
 #include "load/agreement.h"
 #include "load/memory_limits.h"
+#include "load/settings.h"
 
 namespace tpload {
 namespace {
@@ -27,8 +28,8 @@ struct GpuFindings {
   int64_t free_bytes = -1;
 };
 
-GpuFindings look_at_gpu(const Options& options, int local_rank) {
-  GpuFindings found{find_equipment(options, local_rank)};
+GpuFindings look_at_gpu(const DeviceSettings& settings, int local_rank) {
+  GpuFindings found{find_equipment(settings, local_rank)};
   if (GpuRuntime* runtime = found.own.runtime) {
     found.model = runtime->describe(found.own.equipment.gpu).model;
     found.cuda = runtime->cuda_version();
@@ -62,9 +63,10 @@ class Examination {
   /// Gives the runtime of this rank's GPU if all ranks have one that NCCL can use, else null.
   GpuRuntime* check_gpus() {
     job_.enter("check devices");
-    const auto found = attempt("the GPU", [options = options_, local = local_rank(job_)] {
-      return look_at_gpu(options, local);
-    });
+    const auto found =
+        attempt("the GPU", [settings = device_settings(options_), local = local_rank(job_)] {
+          return look_at_gpu(settings, local);
+        });
     own_.equipment = found ? found->own.equipment : Equipment{.why_no_gpu = "its check failed"};
     if (found && found->own.runtime != nullptr) {
       std::tie(own_.gpu_model, own_.cuda, own_.nccl, own_.free_bytes) =
@@ -156,7 +158,7 @@ class Examination {
     JobStorage storage(job_, own_path);
     std::vector<SourceFile> all;
     try {
-      all = open_checkpoint(storage, storage.path(), options_).files;
+      all = open_checkpoint(storage, storage.path(), open_settings(options_)).files;
     } catch (const Error& error) {
       // All ranks get the same answers from the storage, and so the same error. If it is the job
       // that broke, the barrier throws.

@@ -151,4 +151,16 @@ std::vector<WeightSet> find_weight_sets(const Entry& folder) {
   return sets;
 }
 
+bool travels_with_weights(std::string_view name) {
+  if (name.starts_with('.')) return false;
+  for (const std::string_view start : {"tokenizer", "vocab.", "chat_template."}) {
+    if (name.starts_with(start)) return true;
+  }
+  for (const std::string_view end :
+       {"config.json", "tokens.json", "tokens_map.json", ".model", ".tiktoken"}) {
+    if (name.ends_with(end)) return true;
+  }
+  return name == "params.json" || name == "merges.txt" || name == "tekken.json";
+}
+
 }  // namespace tpload

@@ -37,4 +37,7 @@ bool is_part_of_a_set(std::string_view name);
 /// An index or a single file, whatever lies beside it.
 WeightSet lone_weight_set(const std::string& name);
 
+/// Whether it is a model's config or part of its tokenizer, by its name.
+bool travels_with_weights(std::string_view name);
+
 }  // namespace tpload

@@ -7,13 +7,15 @@ add_sources(tpload_core
   gpu_link.cpp
   hardware.cpp
   inspection.cpp
-  loader.cpp
   memory_limits.cpp
   mover.cpp
   offload.cpp
+  opened.cpp
   option_table.cpp
+  output_path.cpp
   passes.cpp
+  pipeline.cpp
   report.cpp
-  source.cpp
+  settings.cpp
   trace.cpp
 )

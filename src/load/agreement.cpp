@@ -33,9 +33,10 @@ Disagreement compare_with_rank_zero(Job& job, std::string mine) {
 std::uint64_t hash_inputs(const Checkpoint& checkpoint, const Placement& placement) {
   WireWriter inputs;
   std::unordered_set<const Slicing*> written;
-  for (std::size_t i = 0; i < checkpoint.tensors.size(); ++i) {
+  for (std::size_t i = 0; i < placement.tensors.size(); ++i) {
     const PlacedTensor& placed = placement.tensors[i];
-    inputs(checkpoint.tensors[i].name, checkpoint.tensors[i].pieces, placed.dtype, placed.stages);
+    const LogicalTensor& stored = checkpoint.tensors[placed.stored];
+    inputs(stored.name, stored.pieces, placed.dtype, placed.stages);
     for (const Home& home : placed.homes) inputs(home.tier, home.stage);
     // Hashed as it grows, so that it stays in the cache.
     if (i % 256 == 255) inputs(hash_bytes(std::exchange(inputs, {}).take()));

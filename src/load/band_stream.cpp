@@ -2,7 +2,6 @@
 
 #include "core/errors.h"
 #include "device/host_memory.h"
-#include "load/equipment.h"
 
 namespace tpload {
 namespace {
@@ -105,13 +104,6 @@ void BandStream::flush() {
 void BandStream::finish() {
   flush();
   await_tasks(job_, pool_, pending_, bytes_read_, own_work_);
-}
-
-Options host_only(Options options) {
-  if (options.device == DeviceKind::cuda) find_equipment(options, 0);  // It refuses a missing GPU.
-  options.device = DeviceKind::cpu;
-  options.gpu.reset();
-  return options;
 }
 
 }  // namespace tpload

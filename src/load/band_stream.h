@@ -2,8 +2,7 @@
 
 #include <atomic>
 
-#include "load/source.h"
-#include "placement/slicing.h"
+#include "load/mover.h"
 
 namespace tpload {
 
@@ -77,8 +76,5 @@ class BandStream {
   PendingPtr pending_;
   WorkerPool pool_{kBandWorkers};  ///< Last, so that its threads end before the batches do.
 };
-
-/// For a Source that is only streamed, and so needs no GPU.
-Options host_only(Options options);
 
 }  // namespace tpload

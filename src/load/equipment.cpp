@@ -8,11 +8,11 @@
 namespace tpload {
 namespace {
 
-void choose_gpu(const Options& options, int usual_gpu, OwnEquipment& own) {
+void choose_gpu(const DeviceSettings& settings, int usual_gpu, OwnEquipment& own) {
   Equipment& equipment = own.equipment;
   const GpuSupport support = find_gpu_support();
   if (support.runtime == nullptr) {
-    if (options.device == DeviceKind::cuda || options.gpu) {
+    if (settings.device == DeviceKind::cuda || settings.gpu) {
       throw refusal("--device cuda needs a GPU, and ", support.why_not, "; or use --device cpu");
     }
     if (support.gpu_present) own.warnings.push_back("the GPU goes unused: " + support.why_not);
@@ -21,7 +21,7 @@ void choose_gpu(const Options& options, int usual_gpu, OwnEquipment& own) {
   }
   own.runtime = support.runtime;
   const int count = own.runtime->device_count();
-  equipment.gpu = options.gpu.value_or(usual_gpu % std::max(count, 1));
+  equipment.gpu = settings.gpu.value_or(usual_gpu % std::max(count, 1));
   if (equipment.gpu < 0 || equipment.gpu >= count) {
     throw refusal("--gpu ", equipment.gpu, " is not there: this rank sees ", counted(count, "GPU"));
   }
@@ -45,15 +45,15 @@ int local_rank(const Job& job) {
   return earlier;
 }
 
-OwnEquipment find_equipment(const Options& options, int usual_gpu) {
+OwnEquipment find_equipment(const DeviceSettings& settings, int usual_gpu) {
   const Cpus allowed = allowed_cpus();
   OwnEquipment own{{.nccl_host = environment("NCCL_HOSTID").value_or(""),
                     .reader_cpus = allowed,
                     .on_one_core = is_one_core_of_several(allowed)}};
-  if (options.device == DeviceKind::cpu) {
+  if (settings.device == DeviceKind::cpu) {
     own.equipment.why_no_gpu = "it was given --device cpu";
   } else {
-    choose_gpu(options, usual_gpu, own);
+    choose_gpu(settings, usual_gpu, own);
   }
   return own;
 }

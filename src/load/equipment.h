@@ -29,7 +29,7 @@ int local_rank(const Job& job);
 
 /// Not collective. Refuses options that ask for a GPU which is not there. If they name none, it
 /// takes `usual_gpu`, modulo the number that it sees.
-OwnEquipment find_equipment(const Options& options, int usual_gpu);
+OwnEquipment find_equipment(const DeviceSettings& settings, int usual_gpu);
 
 struct GpuConflict {
   std::vector<int> ranks;  ///< Those at fault.

@@ -34,11 +34,10 @@ struct Room {
   auto fields() { return std::tie(home.tier, home.stage, bytes); }
 };
 
-std::vector<Room> own_rooms(Source& source, const Mesh& mesh, const std::vector<int>& gpus,
-                            FreeMemory kind) {
-  const Hardware& hardware = source.hardware();
-  const int own_stage = mesh.stage_of(source.job().rank());
-  const int64_t host = free_on_host(source.job(), mesh, kind);
+std::vector<Room> own_rooms(Job& job, const Hardware& hardware, const Mesh& mesh,
+                            const std::vector<int>& gpus, FreeMemory kind) {
+  const int own_stage = mesh.stage_of(job.rank());
+  const int64_t host = free_on_host(job, mesh, kind);
   std::vector<Room> rooms;
   rooms.reserve(gpus.size() + 1);
   for (int i = 0; i < std::ssize(gpus); ++i) {
@@ -67,16 +66,13 @@ std::string poorest_rooms(const std::vector<std::string>& by_rank) {
 
 }  // namespace
 
-Budgets free_memory(Source& source, const Mesh& mesh, const std::vector<int>& gpus,
-                    FreeMemory kind) {
-  const int64_t staging = kind == FreeMemory::assured ? source.options().staging : 0;
+Budgets free_memory(Job& job, const Hardware& hardware, const Mesh& mesh,
+                    const std::vector<int>& gpus, FreeMemory kind) {
   const std::string agreed =
-      source.job().reduce(to_wire(own_rooms(source, mesh, gpus, kind)), poorest_rooms);
+      job.reduce(to_wire(own_rooms(job, hardware, mesh, gpus, kind)), poorest_rooms);
   Budgets budgets;
-  for (const Room& room : from_wire<std::vector<Room>>(agreed)) {
-    budgets[room.home] = std::max<int64_t>(room.bytes - staging, 0);
-  }
-  return without_reserve(std::move(budgets), source.options().reserve);
+  for (const Room& room : from_wire<std::vector<Room>>(agreed)) budgets[room.home] = room.bytes;
+  return budgets;
 }
 
 }  // namespace tpload

@@ -24,12 +24,6 @@ int share_of_cpus(const Job& job, const std::vector<Equipment>& by_rank) {
   return std::max(1, static_cast<int>(share + 1e-6));
 }
 
-/// A lone process may hold stages on all its GPUs, and then no NUMA node is the near one.
-bool may_use_several_gpus(const Job& job, const Options& options) {
-  return job.size() == 1 && !options.gpu &&
-         (!options.device_map.empty() || !options.max_memory.empty() || options.pp > 1);
-}
-
 std::vector<Equipment> gather_equipment(Job& job, const Equipment& own) {
   std::vector<Equipment> by_rank;
   by_rank.reserve(job.size());
@@ -40,15 +34,16 @@ std::vector<Equipment> gather_equipment(Job& job, const Equipment& own) {
 
 }  // namespace
 
-Hardware choose_hardware(Job& job, const Options& options, const Caller& caller) {
-  const bool several_gpus = may_use_several_gpus(job, options);
+Hardware choose_hardware(Job& job, const DeviceSettings& settings, const Caller& caller) {
+  // A lone process may hold stages on all its GPUs, and then no NUMA node is the near one.
+  const bool several_gpus = job.size() == 1 && !settings.gpu && settings.has_stages;
   const std::optional<int> current_gpu = several_gpus ? std::nullopt : caller.current_gpu;
-  OwnEquipment own = find_equipment(options, current_gpu.value_or(local_rank(job)));
+  OwnEquipment own = find_equipment(settings, current_gpu.value_or(local_rank(job)));
   if (several_gpus) own.equipment.reader_cpus = allowed_cpus();
   std::vector<Equipment> by_rank = gather_equipment(job, own.equipment);
   // Ranks that never chose a GPU may all have touched the first one.
   if (!gpu_conflicts(job, by_rank).empty()) {
-    own = find_equipment(options, local_rank(job));
+    own = find_equipment(settings, local_rank(job));
     by_rank = gather_equipment(job, own.equipment);
   }
 

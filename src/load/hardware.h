@@ -7,6 +7,12 @@
 
 namespace tpload {
 
+struct DeviceSettings {
+  DeviceKind device = DeviceKind::automatic;
+  std::optional<int> gpu;
+  bool has_stages = false;  ///< Whether a map or a pipeline is asked for.
+};
+
 /// What this rank runs on.
 struct Hardware {
   Caller caller;
@@ -20,6 +26,6 @@ struct Hardware {
 };
 
 /// Collective. Refuses a job in which only some ranks have a GPU, or two share one.
-Hardware choose_hardware(Job& job, const Options& options, const Caller& caller);
+Hardware choose_hardware(Job& job, const DeviceSettings& settings, const Caller& caller);
 
 }  // namespace tpload

@@ -2,7 +2,6 @@
 
 #include "core/errors.h"
 #include "device/host_device.h"
-#include "load/passes.h"
 #include "plan/exchange_gain.h"
 
 namespace tpload {
@@ -15,8 +14,8 @@ constexpr int kMostThreads = 16;
 /// With the default staging, each of these has room for a whole chunk and its alignment.
 constexpr int kMostThreadsForDisks = 15;
 
-Access chosen_access(const Options& options, Access probed, int ranks) {
-  switch (options.io) {
+Access chosen_access(const MoveSettings& settings, Access probed, int ranks) {
+  switch (settings.io) {
     case Io::cached:
       return Access::cached;
     case Io::direct:
@@ -27,31 +26,31 @@ Access chosen_access(const Options& options, Access probed, int ranks) {
       break;
   }
   // Ranks that read the same bytes should at least share them through the page cache.
-  const bool rereads = options.exchange == Exchange::never && ranks > 1;
+  const bool rereads = settings.exchange == Exchange::never && ranks > 1;
   return probed == Access::direct && rereads ? Access::buffered : probed;
 }
 
 }  // namespace
 
 Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
-             const Hardware& hardware, const Options& options, Timeline& timeline)
+             const Hardware& hardware, const MoveSettings& settings, Timeline& timeline)
     : job_(job),
       hardware_(hardware),
-      options_(options),
+      settings_(settings),
       timeline_(timeline),
-      gpu_link_(job, hardware, options.nccl_comm) {
+      gpu_link_(job, hardware, settings.nccl_comm) {
   std::vector<std::string> paths;
   paths.reserve(files.size());
   for (const SourceFile& file : files) paths.push_back(file.path);
-  const auto probed = options.io == Io::automatic
+  const auto probed = settings.io == Io::automatic
                           ? storage.probe(paths)
                           : std::vector<JobStorage::Probed>(
-                                paths.size(), {Access::cached, options.io == Io::cached});
+                                paths.size(), {Access::cached, settings.io == Io::cached});
   std::vector<SourceFiles::Source> sources;
   bool all_cached = true;
   for (std::size_t file = 0; file < paths.size(); ++file) {
     sources.push_back(
-        {storage.locate(paths[file]), chosen_access(options, probed[file].access, job.size())});
+        {storage.locate(paths[file]), chosen_access(settings, probed[file].access, job.size())});
     all_cached &= sources.back().access == Access::cached;
     traits_.push_back(
         {.readers = sources.back().location.readers, .cached = probed[file].cached_everywhere});
@@ -61,12 +60,12 @@ Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files
 }
 
 void Mover::start_readers(bool all_cached) {
-  const int64_t bounce = StagingBudget::divide(options_.staging, 1, true).bounce;
+  const int64_t bounce = StagingBudget::divide(settings_.staging, 1, true).bounce;
   const int wanted = all_cached
                          ? std::min(hardware_.cpus, kMostThreads)
                          : std::clamp(hardware_.cpus, kLeastThreadsForDisks, kMostThreadsForDisks);
   const int64_t threads =
-      std::min<int64_t>(options_.threads.value_or(wanted), bounce / Bounce::kLeast);
+      std::min<int64_t>(settings_.threads.value_or(wanted), bounce / Bounce::kLeast);
   const int64_t each =
       std::min(bounce / threads, all_cached ? kMiB : 4 * kMiB + 2 * File::kDirectAlignment);
   bounces_.reserve(threads);
@@ -74,12 +73,18 @@ void Mover::start_readers(bool all_cached) {
   pool_ = std::make_unique<WorkerPool>(static_cast<int>(threads), hardware_.reader_cpus);
 }
 
+std::unique_ptr<Device> Mover::open_device(int gpu) {
+  if (gpu < 0) return make_host_device(*pool_);
+  return hardware_.runtime->open(gpu, hardware_.caller.allocator,
+                                 gpu == hardware_.gpu ? settings_.cuda_stream : nullptr);
+}
+
 PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
-  return tpload::blank_request(options_, mesh, traits_, on_host);
+  return tpload::blank_request(settings_, mesh, traits_, on_host);
 }
 
 void Mover::weigh_exchange(PlanRequest& request) const {
-  if (options_.exchange != Exchange::automatic || !request.stage_everything || gpu_link_.is_up())
+  if (settings_.exchange != Exchange::automatic || !request.stage_everything || gpu_link_.is_up())
     return;
   request.exchange = request.exchange && job_.size() > 1 && exchange_repays_nccl_start(request);
 }
@@ -95,7 +100,7 @@ void Mover::require_readable(const Plan& plan) const {
     if (readers.empty() || std::ranges::binary_search(readers, job_.rank())) return;
     throw failure(printable(files_->path(piece.file)), ": is missing on this host, and only ",
                   job_.describe(readers.front()), " and its like can read it; copy it here",
-                  options_.exchange == Exchange::never ? ", or drop --exchange never" : "");
+                  settings_.exchange == Exchange::never ? ", or drop --exchange never" : "");
   };
   const auto check = [&](const Read& read) {
     check_file(*read.piece);
@@ -166,7 +171,7 @@ void Mover::read(std::span<const Wanted> wanted) {
     slicings[i] = {
         .shares = {{box, {{0, box.origin}}}}, .shapes = {box.shape}, .padding = {std::nullopt}};
     request.demands.push_back({tensor->pieces, &slicings[i], {&kOnlyStage, 1}});
-    destination.targets.push_back({i, &tensor->name, memory, !options_.allow_overflow});
+    destination.targets.push_back({i, &tensor->name, memory, !settings_.allow_overflow});
   }
   run(make_plan(request, 0), *make_host_device(*pool_), std::move(destination));
 }

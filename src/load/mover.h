@@ -1,9 +1,9 @@
 #pragma once
 
-#include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "job/job_storage.h"
 #include "load/gpu_link.h"
+#include "load/passes.h"
 
 namespace tpload {
 
@@ -11,12 +11,17 @@ namespace tpload {
 /// threads and open files, and sees to it that a failure ends every rank's part cleanly.
 class Mover {
  public:
-  /// Collective: it probes the storage. The arguments outlive it.
+  /// Collective: it probes the storage. The job, the hardware and the timeline outlive it.
   Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
-        const Hardware& hardware, const Options& options, Timeline& timeline);
+        const Hardware& hardware, const MoveSettings& settings, Timeline& timeline);
 
+  Job& job() { return job_; }
+  const MoveSettings& settings() const { return settings_; }
   WorkerPool& pool() { return *pool_; }
   const SourceFiles& files() const { return *files_; }
+
+  /// A local GPU, or host memory for -1. It must not outlive this.
+  std::unique_ptr<Device> open_device(int gpu);
 
   /// A request with all but its demands filled in.
   PlanRequest blank_request(const Mesh& mesh, bool on_host) const;
@@ -68,7 +73,7 @@ class Mover {
 
   Job& job_;
   const Hardware& hardware_;
-  const Options& options_;
+  MoveSettings settings_;
   Timeline& timeline_;
   ReadObserver observer_;
   std::vector<FileTraits> traits_;

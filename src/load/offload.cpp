@@ -76,12 +76,16 @@ class TensorFile {
 
 }  // namespace
 
-OffloadFolder::OffloadFolder(std::string path, Source& source, const Placement& placement,
-                             std::vector<std::size_t> tensors)
-    : path_(std::move(path)),
-      source_(source),
-      placement_(placement),
-      unlisted_(std::move(tensors)) {
+OffloadFolder::OffloadFolder(const std::string& root, Mover& mover, const Checkpoint& checkpoint,
+                             const Placement& placement)
+    : path_(mover.job().size() == 1 ? root : path_join(root, cat("rank-", mover.job().rank()))),
+      mover_(mover),
+      checkpoint_(checkpoint),
+      placement_(placement) {
+  for (std::size_t i = 0; i < placement.tensors.size(); ++i) {
+    if (placement.home(mover.job().rank(), i) == Home::disk()) unlisted_.push_back(i);
+  }
+  if (unlisted_.empty()) return;
   std::error_code error;
   std::filesystem::create_directories(path_, error);
   if (error) throw refusal("--offload-dir ", printable(path_), ": ", error.message());
@@ -105,13 +109,14 @@ OffloadFolder::~OffloadFolder() {
 }
 
 void OffloadFolder::fill() {
-  BandStream stream(source_.job(), source_.options().staging, BandStream::Turns::alone,
+  if (unlisted_.empty()) return;
+  BandStream stream(mover_.job(), mover_.settings().staging, BandStream::Turns::alone,
                     "writing to its offload folder");
   for (const std::size_t tensor : unlisted_) add_tensor(stream, tensor);
   stream.finish();
   for (const std::size_t tensor : unlisted_) {
     const PlacedTensor& placed = placement_.tensors[tensor];
-    const Dims& shape = placement_.shape(source_.job().rank(), tensor);
+    const Dims& shape = placement_.shape(mover_.job().rank(), tensor);
     for (const std::string& name : placed.names_on_disk) {
       index_[name] = {{"dtype", info(placed.dtype).name},
                       {"shape", std::vector(shape.begin(), shape.end())}};
@@ -125,12 +130,12 @@ void OffloadFolder::fill() {
 }
 
 void OffloadFolder::add_tensor(BandStream& stream, std::size_t tensor) const {
-  const int rank = source_.job().rank();
+  const int rank = mover_.job().rank();
   const PlacedTensor& placed = placement_.tensors[tensor];
   const auto file = std::make_shared<TensorFile>(
       files_of(tensor), View::dense(Box::whole(placement_.shape(rank, tensor)), placed.dtype));
-  stream.add_slice({&source_.mover(), &source_.checkpoint().tensors[tensor], placed.dtype},
-                   *placed.slicing, placement_.mesh.tp_index_of(rank),
+  stream.add_slice({&mover_, &checkpoint_.tensors[tensor], placed.dtype}, *placed.slicing,
+                   placement_.mesh.tp_index_of(rank),
                    [file](std::span<const Memory> bands) { file->write(bands[0]); });
 }
 

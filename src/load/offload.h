@@ -13,10 +13,10 @@ namespace tpload {
 /// At no time does the index list a file that is not complete.
 class OffloadFolder {
  public:
-  /// Makes the folder, and takes this rank's `tensors` out of any index that is there. The other
-  /// entries stay. `source` and `placement` outlive it.
-  OffloadFolder(std::string path, Source& source, const Placement& placement,
-                std::vector<std::size_t> tensors);
+  /// If this rank has tensors on disk, it makes their folder, in a job one within `root`, and takes
+  /// them out of any index that is there. The other entries stay. The references outlive it.
+  OffloadFolder(const std::string& root, Mover& mover, const Checkpoint& checkpoint,
+                const Placement& placement);
 
   /// After a failure, removes the files that the index does not list.
   ~OffloadFolder();
@@ -32,7 +32,8 @@ class OffloadFolder {
   void write_index() const;
 
   std::string path_;
-  Source& source_;
+  Mover& mover_;
+  const Checkpoint& checkpoint_;
   const Placement& placement_;
   std::vector<std::size_t> unlisted_;  ///< The tensors that are still to be written.
   std::deque<Draft> drafts_;           ///< Their files.

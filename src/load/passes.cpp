@@ -2,24 +2,26 @@
 
 namespace tpload {
 
-PlanRequest blank_request(const Options& options, const Mesh& mesh, std::vector<FileTraits> files,
-                          bool on_host) {
+PlanRequest blank_request(const MoveSettings& settings, const Mesh& mesh,
+                          std::vector<FileTraits> files, bool on_host) {
   // Otherwise ranks would each read their narrow parts of cached files, whatever the option says.
-  for (FileTraits& file : files) file.cached &= options.exchange == Exchange::automatic;
+  for (FileTraits& file : files) file.cached &= settings.exchange == Exchange::automatic;
   return {.mesh = mesh,
           .files = std::move(files),
-          .budget = StagingBudget::divide(options.staging, mesh.dp, on_host),
-          .exchange = options.exchange != Exchange::never,
+          .budget = StagingBudget::divide(settings.staging, mesh.dp, on_host),
+          .exchange = settings.exchange != Exchange::never,
           .stage_everything = !on_host};
 }
 
 PlanRequest Pass::request(PlanRequest blank, const Checkpoint& checkpoint,
                           const Placement& placement) const {
-  blank.exchange &= home != Home::disk();
+  // Ranks exchange through host memory or their own GPUs; any other GPU is filled alone.
+  blank.exchange &= home != Home::disk() && home.stage == 0;
   blank.demands.reserve(slots.size());
   for (const auto& [tensor, stages] : slots) {
+    const PlacedTensor& placed = placement.tensors[tensor];
     blank.demands.push_back(
-        {checkpoint.tensors[tensor].pieces, placement.tensors[tensor].slicing.get(), stages});
+        {checkpoint.tensors[placed.stored].pieces, placed.slicing.get(), stages});
   }
   return blank;
 }

@@ -5,14 +5,25 @@
 
 namespace tpload {
 
-/// All that the options decide: a request that lacks only its demands.
-PlanRequest blank_request(const Options& options, const Mesh& mesh, std::vector<FileTraits> files,
-                          bool on_host);
+/// The options of the same names.
+struct MoveSettings {
+  Exchange exchange = Exchange::automatic;
+  Io io = Io::automatic;
+  int64_t staging = 0;
+  std::optional<int> threads;
+  bool allow_overflow = false;
+  void* nccl_comm = nullptr;
+  void* cuda_stream = nullptr;
+};
+
+/// All that the settings decide: a request that lacks only its demands.
+PlanRequest blank_request(const MoveSettings& settings, const Mesh& mesh,
+                          std::vector<FileTraits> files, bool on_host);
 
 /// The tensors that go to one memory of each rank. A load runs its passes one after another.
 struct Pass {
   struct Slot {
-    std::size_t tensor = 0;
+    std::size_t tensor = 0;  ///< Into the placement's.
     std::vector<int> stages;
   };
 

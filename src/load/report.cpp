@@ -6,6 +6,8 @@
 #include "core/json.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "load/memory_limits.h"
+#include "load/trace.h"
 
 namespace tpload {
 namespace {
@@ -63,16 +65,29 @@ PhaseTime own_work(const Timeline& timeline, const Timeline& waits) {
 
 }  // namespace
 
-Report gather_report(Job& job, const RankReport& own, const std::string& transport,
-                     const std::vector<std::string>& own_warnings, const Timeline& timeline) {
+Report make_report(Mover& mover, const Journal& journal, const std::string& device,
+                   int64_t bytes_placed) {
+  Job& job = mover.job();
+  const RankReport own{.rank = job.rank(),
+                       .host = job.host(job.rank()),
+                       .device = device,
+                       .bytes_read = mover.bytes_read(),
+                       .bytes_sent = mover.bytes_sent(),
+                       .bytes_placed = bytes_placed,
+                       .bytes_from_storage = mover.files().bytes_from_storage(),
+                       .read_calls = mover.files().read_calls(),
+                       .peak_rss = peak_rss(),
+                       .seconds = std::max(mover.finished_at() - journal.started_at, 0.0),
+                       .phases = journal.timeline.seconds_by_phase()};
+  write_trace(job, journal.timeline, journal.trace_path);
   std::vector<PhaseTime> phases;
   phases.reserve(own.phases.size());
   for (const auto& [phase, seconds] : own.phases) phases.push_back({phase, seconds});
   WireWriter writer;
   std::apply(writer, plain_fields(own));
-  writer(phases, own_work(timeline, job.waits()), own_warnings);
+  writer(phases, own_work(journal.timeline, job.waits()), journal.warnings);
 
-  Report report{.transport = transport};
+  Report report{.transport = mover.transport_name()};
   std::set<std::string> warned;
   double most_work = -1;
   for (const std::string& bytes : job.all_gather(writer.take())) {

@@ -80,14 +80,15 @@ int MapRequest::stages_named() const {
   return highest + 1;
 }
 
-MapRequest read_map_request(Storage& storage, const Options& options) {
-  MapRequest request{strategy_named(options.device_map)};
-  if (request.strategy == Strategy::given) {
-    request.given = read_given_map(storage, options.device_map);
-  }
-  if (!options.max_memory.empty()) {
-    request.budgets = without_reserve(
-        within("--max-memory", [&] { return parse_budgets(options.max_memory); }), options.reserve);
+MapRequest read_map_request(Storage& storage, const std::string& device_map,
+                            const std::map<std::string, int64_t>& max_memory, int64_t reserve) {
+  MapRequest request{.strategy = strategy_named(device_map),
+                     .budgets_are_given = !max_memory.empty(),
+                     .reserve = reserve};
+  if (request.strategy == Strategy::given) request.given = read_given_map(storage, device_map);
+  if (request.budgets_are_given) {
+    request.budgets =
+        without_reserve(within("--max-memory", [&] { return parse_budgets(max_memory); }), reserve);
   }
   return request;
 }

@@ -41,6 +41,12 @@ struct MapRequest {
   std::map<std::string, Home> given;
   std::optional<Budgets> budgets;  ///< The reserve is already taken off. Empty for no limits.
 
+  bool budgets_are_given = false;  ///< Rather than measured.
+  int64_t reserve = 0;
+
+  std::vector<std::string> no_split;
+  std::string offload_dir;
+
   /// Whether one process holds all the stages, on a mesh of one rank.
   bool one_process = false;
 
@@ -52,7 +58,8 @@ struct MapRequest {
 };
 
 /// Reads the map's file, if there is one. In a job, that is collective.
-MapRequest read_map_request(Storage& storage, const Options& options);
+MapRequest read_map_request(Storage& storage, const std::string& device_map,
+                            const std::map<std::string, int64_t>& max_memory, int64_t reserve);
 
 Budgets without_reserve(Budgets budgets, int64_t reserve);
 

@@ -108,16 +108,15 @@ Slicing whole_on_one_rank(const Dims& shape, int holder) {
 
 }  // namespace
 
-std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, const Options& options,
-                                   int limit) {
+std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, Division division, int limit) {
   if (!names_without_rule(checkpoint).empty()) return {1};
-  return Rules(checkpoint, options.expert_parallel).workable(options.uneven, limit);
+  return Rules(checkpoint, division.expert_parallel).workable(division.uneven, limit);
 }
 
 std::vector<std::shared_ptr<const Slicing>> divide_tensors(const Checkpoint& checkpoint, int tp,
-                                                           const Options& options) {
-  const Rules rules(checkpoint, options.expert_parallel);
-  require_divisible(checkpoint, rules, tp, options.uneven);
+                                                           Division division) {
+  const Rules rules(checkpoint, division.expert_parallel);
+  require_divisible(checkpoint, rules, tp, division.uneven);
   std::vector<std::shared_ptr<const Slicing>> all;
   all.reserve(checkpoint.tensors.size());
   std::map<std::tuple<const SplitRule*, Dims, std::optional<int>>, std::shared_ptr<const Slicing>>

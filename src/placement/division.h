@@ -5,12 +5,17 @@
 
 namespace tpload {
 
+struct Division {
+  bool expert_parallel = false;
+  bool uneven = false;
+};
+
 /// How `tp` ranks divide each tensor; those that divide alike share one Slicing. Refuses a size
 /// that cannot work, and lists those that do.
 std::vector<std::shared_ptr<const Slicing>> divide_tensors(const Checkpoint& checkpoint, int tp,
-                                                           const Options& options);
+                                                           Division division);
 
 /// The tensor-parallel sizes that work, up to `limit`.
-std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, const Options& options, int limit);
+std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, Division division, int limit);
 
 }  // namespace tpload

@@ -33,16 +33,17 @@ std::vector<std::string> component_runs(const std::vector<std::string_view>& nam
 
 }  // namespace
 
-DTypePolicy::DTypePolicy(const Checkpoint& checkpoint, const Options& options)
+DTypePolicy::DTypePolicy(const Checkpoint& checkpoint, const DTypeSettings& settings)
     : checkpoint_(checkpoint),
-      model_dtype_(options.dtype == "auto" ? checkpoint.dtype
-                                           : castable_named("--dtype", options.dtype)),
-      keeps_stored_(options.dtype == "auto" && checkpoint.dtypes_settled),
+      model_dtype_(settings.dtype == "auto" ? checkpoint.dtype
+                                            : castable_named("--dtype", settings.dtype)),
+      keeps_stored_(settings.dtype == "auto" && checkpoint.dtypes_settled),
       quantized_(checkpoint.config.is_quantized()),
-      promoted_(options.promote_trainable) {
+      protects_(model_dtype_ == DType::float16 || quantized_),
+      protects_strict_(protects_ || model_dtype_ == DType::bfloat16),
+      promoted_(settings.promote_trainable) {
   if (checkpoint.model) {
     const Architecture& architecture = checkpoint.model->architecture;
-    const bool fp16 = model_dtype_ == DType::float16;
     const auto protect = [&](const char* key, const std::vector<std::string>& modules,
                              bool active) {
       for (const std::string& module : modules) {
@@ -50,18 +51,17 @@ DTypePolicy::DTypePolicy(const Checkpoint& checkpoint, const Options& options)
         if (active) protected_.push_back(module);
       }
     };
-    protect("keep_fp32", architecture.keep_fp32, fp16 || quantized_);
-    protect("keep_fp32_strict", architecture.keep_fp32_strict,
-            fp16 || quantized_ || model_dtype_ == DType::bfloat16);
+    protect("keep_fp32", architecture.keep_fp32, protects_);
+    protect("keep_fp32_strict", architecture.keep_fp32_strict, protects_strict_);
     left_as_stored_ = architecture.keep_stored;
     for (const std::string& module : left_as_stored_) {
       require_match(cat(printable(architecture.name), ": keep_stored"), module);
     }
   }
-  for (const auto& module : options.keep_fp32)
+  for (const auto& module : settings.keep_fp32)
     overrides_.push_back({"--keep-fp32", module, DType::float32});
-  for (const auto& module : options.keep_stored) overrides_.push_back({"--keep-stored", module});
-  for (const auto& [module, dtype] : options.dtype_of) {
+  for (const auto& module : settings.keep_stored) overrides_.push_back({"--keep-stored", module});
+  for (const auto& [module, dtype] : settings.dtype_of) {
     overrides_.push_back({"--dtype-of", module, castable_named("--dtype-of", dtype)});
   }
   for (const Override& given : overrides_) require_match(given.option, given.module);
@@ -113,20 +113,24 @@ const DTypePolicy::Override* DTypePolicy::override_for(const LogicalTensor& tens
   return chosen;
 }
 
-DType DTypePolicy::by_default(const LogicalTensor& tensor) const {
+DType DTypePolicy::by_default(const LogicalTensor& tensor, const Declared& declared) const {
   const auto names_it = [&](const std::string& module) { return names(module, tensor); };
   if (keeps_stored_) return tensor.dtype;
-  if (std::ranges::any_of(protected_, names_it)) return DType::float32;
+  if (std::ranges::any_of(protected_, names_it) || (protects_ && declared.keep_fp32) ||
+      (protects_strict_ && declared.keep_fp32_strict)) {
+    return DType::float32;
+  }
   if (std::ranges::any_of(left_as_stored_, names_it)) return tensor.dtype;
   // In a quantised checkpoint, what no rule explains may be a scale.
   if (quantized_ && tensor.rule < 0) return tensor.dtype;
-  return model_dtype_.value_or(tensor.dtype);
+  return declared.dtype.value_or(model_dtype_.value_or(tensor.dtype));
 }
 
-DType DTypePolicy::of(const LogicalTensor& tensor) const {
+DType DTypePolicy::of(const LogicalTensor& tensor, const Declared& declared) const {
   if (!is_castable(tensor.dtype) || tensor.is_quantized_part) return tensor.dtype;
   const Override* given = override_for(tensor);
-  const DType dtype = given != nullptr ? given->dtype.value_or(tensor.dtype) : by_default(tensor);
+  const DType dtype =
+      given != nullptr ? given->dtype.value_or(tensor.dtype) : by_default(tensor, declared);
   const auto names_it = [&](const std::string& module) { return names(module, tensor); };
   return width(dtype) < 4 && std::ranges::any_of(promoted_, names_it) ? DType::float32 : dtype;
 }

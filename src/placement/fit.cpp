@@ -21,14 +21,15 @@ std::string exact_size(int64_t bytes) {
 }
 
 std::optional<Mesh> smallest_mesh(const Checkpoint& checkpoint, Placement trial,
-                                  const Options& options, int64_t budget) {
+                                  const PlaceRequest& request, int64_t budget) {
   std::optional<Mesh> best;
-  for (const int tp : workable_tp_sizes(checkpoint, options, kLargestSuggestedTp)) {
+  for (const int tp : workable_tp_sizes(checkpoint, request.division, kLargestSuggestedTp)) {
     if (best && tp > best->size()) break;
     trial.mesh.tp = tp;
-    const auto slicings = divide_tensors(checkpoint, tp, options);
+    const auto slicings = divide_tensors(checkpoint, tp, request.division);
     for (std::size_t i = 0; i < slicings.size(); ++i) trial.tensors[i].slicing = slicings[i];
-    const auto stages = fewest_stages(build_module_tree(checkpoint, trial, options), budget);
+    const auto stages =
+        fewest_stages(build_module_tree(checkpoint, trial, request.map.no_split), budget);
     if (!stages) continue;
     const Mesh mesh{tp, *stages};
     const int to_beat = best ? best->size() + (tp <= kLargestPreferredTp ? 1 : 0) : INT32_MAX;
@@ -38,13 +39,13 @@ std::optional<Mesh> smallest_mesh(const Checkpoint& checkpoint, Placement trial,
 }
 
 std::string mesh_advice(const Checkpoint& checkpoint, const Placement& placement,
-                        const Options& options, const Budgets& budgets) {
+                        const PlaceRequest& request, const Budgets& budgets) {
   int64_t budget = 0;
   for (const auto& [home, bytes] : budgets) {
     if (home.is_stage() || budget == 0) budget = std::max(budget, bytes);
   }
   const std::string room = cat("With ", format_byte_size(budget), " for each rank, ");
-  const std::optional<Mesh> mesh = smallest_mesh(checkpoint, placement, options, budget);
+  const std::optional<Mesh> mesh = smallest_mesh(checkpoint, placement, request, budget);
   if (!mesh) return room + "no mesh fits, as one module alone is larger";
   return cat(room, "the smallest mesh that fits is --tp ", mesh->tp, " --pp ", mesh->pp,
              mesh->pp > 1 ? " with --device-map auto" : "",
@@ -52,18 +53,18 @@ std::string mesh_advice(const Checkpoint& checkpoint, const Placement& placement
 }
 
 /// Empty if there is none.
-std::string shortfall(const Placement& placement, const Options& options, const MapRequest& request,
+std::string shortfall(const Placement& placement, const MapRequest& request,
                       const Budgets& budgets) {
   for (const auto& [home, bytes] : placement.usage) {
     const int64_t budget = budgets.contains(home) ? budgets.at(home) : 0;
     if (bytes <= budget || (home == Home::disk() && !request.fills_budgets())) continue;
     if (home != Home::disk()) {
       return cat(home.label(), " needs ", format_byte_size(bytes), " of memory and has ",
-                 format_byte_size(budget), options.max_memory.empty() ? " free" : "",
-                 options.reserve > 0 && home.is_stage() ? " beside the reserve" : "", ", so it is ",
+                 format_byte_size(budget), request.budgets_are_given ? "" : " free",
+                 request.reserve > 0 && home.is_stage() ? " beside the reserve" : "", ", so it is ",
                  exact_size(bytes - budget), " short");
     }
-    if (options.offload_dir.empty()) {
+    if (request.offload_dir.empty()) {
       return cat("its memory budgets are ", exact_size(bytes), " short");
     }
   }
@@ -85,18 +86,21 @@ void require_offloadable(const PlacedTensor& tensor) {
 
 }  // namespace
 
-void require_fit(const Checkpoint& checkpoint, const Placement& placement, const Options& options,
-                 const MapRequest& request) {
-  if (!request.fills_budgets() && options.offload_dir.empty() && placement.offloads()) {
+void require_fit(const Checkpoint& checkpoint, const Placement& placement,
+                 const PlaceRequest& request) {
+  const MapRequest& map = request.map;
+  if (!map.fills_budgets() && map.offload_dir.empty() && placement.offloads()) {
     throw refusal("--device-map puts modules on disk; give them a folder with --offload-dir");
   }
-  if (!options.offload_dir.empty()) std::ranges::for_each(placement.tensors, require_offloadable);
-  if (!request.budgets) return;
-  const std::string lack = shortfall(placement, options, request, *request.budgets);
+  if (!map.offload_dir.empty()) std::ranges::for_each(placement.tensors, require_offloadable);
+  if (!map.budgets) return;
+  const std::string lack = shortfall(placement, map, *map.budgets);
   if (lack.empty()) return;
   throw refusal("the model does not fit: ", lack, ". ",
-                mesh_advice(checkpoint, placement, options, *request.budgets), ". To offload, ",
-                request.fills_budgets() ? "" : "use --device-map auto, and ",
+                placement.follows_caller
+                    ? "Divide it over more ranks, or use a narrower dtype"
+                    : mesh_advice(checkpoint, placement, request, *map.budgets),
+                ". To offload, ", map.fills_budgets() ? "" : "use --device-map auto, and ",
                 "give cpu a budget in --max-memory or name an --offload-dir");
 }
 

@@ -38,8 +38,8 @@ std::vector<Home> homes_to_deal(const MapRequest& request, const Mesh& mesh) {
   return homes;
 }
 
-Assignment assignment_by_memory(const ModuleTree& tree, const MapRequest& request, const Mesh& mesh,
-                                const Options& options) {
+Assignment assignment_by_memory(const ModuleTree& tree, const MapRequest& request,
+                                const Mesh& mesh) {
   using enum MapRequest::Strategy;
   Budgets budgets = request.budgets.value_or(Budgets());
   for (int stage = 0; !request.budgets && stage < mesh.pp; ++stage) {
@@ -48,7 +48,7 @@ Assignment assignment_by_memory(const ModuleTree& tree, const MapRequest& reques
   const bool fits_whole = budgets.contains({}) && tree.bytes(0).max() <= budgets.at({});
   if (mesh.pp > 1 || (mesh.tp > 1 && fits_whole)) {
     return cut_by_memory(tree, mesh.pp, budgets, request.strategy,
-                         budgets.contains(Home::cpu()) || !options.offload_dir.empty());
+                         budgets.contains(Home::cpu()) || !request.offload_dir.empty());
   }
   if (request.strategy == sequential) return fill_in_order(tree, budgets);
   return fill_in_order(tree, balanced_budgets(tree, budgets, request.strategy == balanced_low_0));
@@ -69,12 +69,10 @@ void merge_entries(const ModuleTree& tree, int node, Assignment& assignment) {
   assignment[node] = first;
 }
 
-Assignment choose_assignment(const ModuleTree& tree, const MapRequest& request, const Mesh& mesh,
-                             const Options& options) {
+Assignment choose_assignment(const ModuleTree& tree, const MapRequest& request, const Mesh& mesh) {
   if (request.strategy == MapRequest::Strategy::given) return given_assignment(tree, request.given);
-  Assignment assignment = request.fills_budgets()
-                              ? assignment_by_memory(tree, request, mesh, options)
-                              : deal_layers(tree, homes_to_deal(request, mesh));
+  Assignment assignment = request.fills_budgets() ? assignment_by_memory(tree, request, mesh)
+                                                  : deal_layers(tree, homes_to_deal(request, mesh));
   merge_entries(tree, 0, assignment);
   return assignment;
 }
@@ -169,9 +167,8 @@ class MapFollower {
 
 }  // namespace
 
-void assign_homes(const ModuleTree& tree, const MapRequest& request, const Options& options,
-                  Placement& placement) {
-  Assignment assignment = choose_assignment(tree, request, placement.mesh, options);
+void assign_homes(const ModuleTree& tree, const MapRequest& request, Placement& placement) {
+  Assignment assignment = choose_assignment(tree, request, placement.mesh);
   MapFollower(tree, request, std::move(assignment), placement).follow();
 }
 

@@ -24,15 +24,16 @@ int guessed_position(std::string_view name) {
   return embeds || has("wte") || has("wpe") || has("shared") ? 0 : 1;
 }
 
-std::set<std::string> no_split_classes(const Checkpoint& checkpoint, const Options& options) {
+std::set<std::string> no_split_classes(const Checkpoint& checkpoint,
+                                       const std::vector<std::string>& no_split) {
   std::set<std::string> known;
   if (checkpoint.model) {
     const auto& own = checkpoint.model->architecture.no_split;
-    if (options.no_split.empty()) return {own.begin(), own.end()};
+    if (no_split.empty()) return {own.begin(), own.end()};
     for (const Module& module : checkpoint.model->modules) known.insert(module.class_name);
     known.erase("");
   }
-  std::set<std::string> classes(options.no_split.begin(), options.no_split.end());
+  std::set<std::string> classes(no_split.begin(), no_split.end());
   classes.erase("none");
   for (const std::string& name : classes) {
     if (known.contains(name)) continue;
@@ -66,12 +67,12 @@ class TreeBuilder {
         drafts_(1),
         modules_{{"", 0}} {}
 
-  ModuleTree build(const Options& options) {
+  ModuleTree build(const std::vector<std::string>& no_split) {
     if (model_ != nullptr) add_model();
     add_unruled();
-    mark_classes(no_split_classes(checkpoint_, options), &ModuleTree::Node::no_split);
+    mark_classes(no_split_classes(checkpoint_, no_split), &ModuleTree::Node::no_split);
     if (!mark_classes(no_split_classes(checkpoint_, {}), &ModuleTree::Node::is_layer)) {
-      mark_numbered(0, options.no_split.empty());
+      mark_numbered(0, no_split.empty());
     }
     tree_.nodes.reserve(drafts_.size());
     number(0, -1);
@@ -300,8 +301,8 @@ std::vector<int> ModuleTree::units() const {
 }
 
 ModuleTree build_module_tree(const Checkpoint& checkpoint, const Placement& placement,
-                             const Options& options) {
-  return TreeBuilder(checkpoint, placement).build(options);
+                             const std::vector<std::string>& no_split) {
+  return TreeBuilder(checkpoint, placement).build(no_split);
 }
 
 }  // namespace tpload

@@ -57,6 +57,6 @@ using Assignment = std::vector<std::optional<Home>>;
 /// Takes each tensor's dtype and slicing from `placement`. Refuses a --no-split class that the
 /// model lacks.
 ModuleTree build_module_tree(const Checkpoint& checkpoint, const Placement& placement,
-                             const Options& options);
+                             const std::vector<std::string>& no_split);
 
 }  // namespace tpload

@@ -2,8 +2,6 @@
 
 #include "core/errors.h"
 #include "core/most_ranks.h"
-#include "placement/division.h"
-#include "placement/dtype_policy.h"
 #include "placement/fit.h"
 #include "placement/homes.h"
 
@@ -24,6 +22,21 @@ void require_ranks(const Mesh& mesh, std::optional<int> ranks) {
   if (needed > kMostRanks) throw refusal(sizes, " is over ", kMostRanks, " ranks");
 }
 
+Mesh choose_mesh(const MeshSettings& given, std::optional<int> ranks, MapRequest& request) {
+  request.one_process =
+      ranks.value_or(1) == 1 && !given.pp && given.tp.value_or(1) == 1 && given.dp == 1;
+  if (request.one_process) return {};
+  const int stages = given.pp.value_or(request.stages_named());
+  if (request.stages_named() > stages) {
+    throw refusal("--max-memory or the device map names stage ", request.stages_named() - 1,
+                  ", but --pp ", stages, " ends at stage ", stages - 1, "; change one of them");
+  }
+  const Mesh mesh{given.tp.value_or(std::max(1, ranks.value_or(1) / given.dp / stages)), stages,
+                  given.dp};
+  require_ranks(mesh, ranks);
+  return mesh;
+}
+
 void require_no_empty_stage(const Placement& placement) {
   std::vector<bool> is_used(placement.mesh.pp);
   for (const PlacedTensor& tensor : placement.tensors) {
@@ -36,9 +49,9 @@ void require_no_empty_stage(const Placement& placement) {
 }
 
 /// Most loads have one stage and no map, and need not know the modules.
-bool is_plain(const Mesh& mesh, const Options& options, const MapRequest& request) {
+bool is_plain(const Mesh& mesh, const MapRequest& request) {
   return mesh.pp == 1 && request.strategy == MapRequest::Strategy::even && !request.budgets &&
-         options.no_split.empty();
+         request.no_split.empty();
 }
 
 }  // namespace
@@ -84,37 +97,28 @@ std::vector<int64_t> Placement::bytes_by_seat() const {
   return bytes;
 }
 
-Mesh choose_mesh(const Options& options, std::optional<int> ranks, MapRequest& request) {
-  request.one_process =
-      ranks.value_or(1) == 1 && !options.pp && options.tp.value_or(1) == 1 && options.dp == 1;
-  if (request.one_process) return {};
-  const int stages = options.pp.value_or(request.stages_named());
-  if (request.stages_named() > stages) {
-    throw refusal("--max-memory or the device map names stage ", request.stages_named() - 1,
-                  ", but --pp ", stages, " ends at stage ", stages - 1, "; change one of them");
-  }
-  const Mesh mesh{options.tp.value_or(std::max(1, ranks.value_or(1) / options.dp / stages)), stages,
-                  options.dp};
-  require_ranks(mesh, ranks);
-  return mesh;
-}
-
-Placement place(const Checkpoint& checkpoint, const Mesh& mesh, const Options& options,
-                const MapRequest& request) {
-  const DTypePolicy policy(checkpoint, options);
+Placement place(const Checkpoint& checkpoint, PlaceRequest& request, std::optional<int> ranks,
+                const FreeBudgets& free_budgets) {
+  MapRequest& map = request.map;
+  const Mesh mesh = choose_mesh(request.mesh, ranks, map);
+  if (free_budgets && map.fills_budgets() && !map.budgets) map.budgets = free_budgets(mesh);
+  const DTypePolicy policy(checkpoint, request.dtypes);
   Placement placement{mesh, policy.model_dtype()};
   placement.tensors.reserve(checkpoint.tensors.size());
-  const auto slicings = divide_tensors(checkpoint, mesh.tp, options);
+  const auto slicings = divide_tensors(checkpoint, mesh.tp, request.division);
   for (std::size_t i = 0; i < slicings.size(); ++i) {
-    placement.tensors.push_back({policy.of(checkpoint.tensors[i]), slicings[i], {0}, {Home()}});
+    const auto declared = request.declared.find(i);
+    const DType dtype = policy.of(
+        checkpoint.tensors[i], declared == request.declared.end() ? Declared() : declared->second);
+    placement.tensors.push_back({i, dtype, slicings[i], {0}, {Home()}});
   }
-  if (is_plain(mesh, options, request)) {
+  if (is_plain(mesh, map)) {
     placement.device_map = {{"", 0}};
     placement.usage[Home()] = std::ranges::max(placement.bytes_by_seat());
     return placement;
   }
-  assign_homes(build_module_tree(checkpoint, placement, options), request, options, placement);
-  require_fit(checkpoint, placement, options, request);
+  assign_homes(build_module_tree(checkpoint, placement, map.no_split), map, placement);
+  require_fit(checkpoint, placement, request);
   require_no_empty_stage(placement);
   return placement;
 }

@@ -1,15 +1,14 @@
 #pragma once
 
-#include <tpload/options.h>
-
-#include "checkpoint/checkpoint.h"
 #include "placement/device_map.h"
+#include "placement/division.h"
+#include "placement/dtype_policy.h"
 #include "placement/mesh.h"
-#include "placement/slicing.h"
 
 namespace tpload {
 
 struct PlacedTensor {
+  std::size_t stored = 0;  ///< Into the checkpoint's tensors.
   DType dtype = DType::uint8;
   std::shared_ptr<const Slicing> slicing;  ///< Tensors of one shape and rule share theirs.
   std::vector<int> stages;                 ///< Of the mesh, in order. Only a tie has several.
@@ -24,7 +23,11 @@ struct PlacedTensor {
 struct Placement {
   Mesh mesh;
   std::optional<DType> model_dtype;
-  std::vector<PlacedTensor> tensors;  ///< In the order of the checkpoint's.
+
+  /// One for each of the checkpoint's, in order, unless it follows a caller's tensors: those may
+  /// leave some out, and want others twice.
+  std::vector<PlacedTensor> tensors;
+  bool follows_caller = false;
 
   DeviceMap device_map;
 
@@ -53,13 +56,29 @@ struct Placement {
   std::vector<int64_t> bytes_by_seat() const;
 };
 
-/// The mesh that the options ask of a job with this many ranks, or of any job if that is empty.
-/// It settles `request.one_process`.
-Mesh choose_mesh(const Options& options, std::optional<int> ranks, MapRequest& request);
+/// The options of the same names.
+struct MeshSettings {
+  std::optional<int> tp;
+  std::optional<int> pp;
+  int dp = 1;
+};
 
-/// Refuses a mesh that the model cannot be divided over, and budgets that it does not fit. By
-/// default, layers are dealt evenly over the mesh's stages.
-Placement place(const Checkpoint& checkpoint, const Mesh& mesh, const Options& options,
-                const MapRequest& request = {});
+struct PlaceRequest {
+  MeshSettings mesh;
+  Division division;
+  DTypeSettings dtypes;
+  MapRequest map;
+  std::map<std::size_t, Declared> declared;  ///< By tensor of the checkpoint.
+};
+
+/// Gives the budgets of a map that is to fill whatever is free.
+using FreeBudgets = std::function<Budgets(const Mesh&)>;
+
+/// Chooses the mesh that is asked of a job with this many ranks, or of any job if that is empty,
+/// and places the checkpoint on it. Refuses a mesh that the model cannot be divided over, and
+/// budgets that it does not fit. By default, layers are dealt evenly over the mesh's stages. It
+/// settles the map's `one_process` and `budgets`.
+Placement place(const Checkpoint& checkpoint, PlaceRequest& request, std::optional<int> ranks,
+                const FreeBudgets& free_budgets = {});
 
 }  // namespace tpload

@@ -53,7 +53,13 @@ struct Slicing {
   /// For a whole expert: the one tp index that has the tensor at all.
   std::optional<int> sole_holder;
 
-  bool is_held_by(int tp_index) const { return sole_holder.value_or(tp_index) == tp_index; }
+  /// For a caller's tensor: whether each tp index has it.
+  std::vector<bool> is_wished_by;
+
+  bool is_held_by(int tp_index) const {
+    return is_wished_by.empty() ? sole_holder.value_or(tp_index) == tp_index
+                                : is_wished_by[tp_index];
+  }
 
   /// A run of shares that includes all those that meet `box`.
   std::span<const Share> near(const Box& box) const;

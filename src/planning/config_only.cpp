@@ -48,16 +48,16 @@ std::optional<std::string> config_without_weights(Storage& storage, const std::s
 }
 
 Checkpoint imagine_checkpoint(Storage& storage, const std::string& config_path,
-                              const Options& options) {
+                              const OpenSettings& settings) {
   Checkpoint checkpoint{.format = "config", .folder = folder_of(config_path)};
   const ModelConfig& config = checkpoint.config =
       ModelConfig(config_path, storage.read_text(config_path));
-  if (config.is_quantized() || !options.overlays.empty()) {
+  if (config.is_quantized() || !settings.overlays.empty()) {
     throw refusal(printable(config_path), ": a config does not give the tensors of ",
                   config.is_quantized() ? "a quantised model" : "an overlay",
                   "; plan from the weight files");
   }
-  auto architecture = choose_architecture(storage, config, options.model);
+  auto architecture = choose_architecture(storage, config, settings.model);
   if (!architecture) {
     throw refusal("without weights, a plan needs the model's shapes: ",
                   no_architecture_advice(checkpoint));
@@ -74,7 +74,7 @@ Checkpoint imagine_checkpoint(Storage& storage, const std::string& config_path,
   bind_tensors(std::move(catalog), checkpoint);
   const bool is_metas = config_path.ends_with("params.json") &&
                         checkpoint.model->architecture.layouts.contains("meta");
-  relayout(checkpoint, is_metas && options.layout == "native" ? "meta" : options.layout);
+  relayout(checkpoint, is_metas && settings.layout == "native" ? "meta" : settings.layout);
   return checkpoint;
 }
 

@@ -10,6 +10,6 @@ std::optional<std::string> config_without_weights(Storage& storage, const std::s
 /// The checkpoint that a config promises: one safetensors file with the architecture's tensors, in
 /// the config's dtype. Its pieces lie in no real file.
 Checkpoint imagine_checkpoint(Storage& storage, const std::string& config_path,
-                              const Options& options);
+                              const OpenSettings& settings);
 
 }  // namespace tpload

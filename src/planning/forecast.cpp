@@ -5,22 +5,22 @@
 #include "core/errors.h"
 #include "formats/checkpoint_path.h"
 #include "load/option_table.h"
-#include "load/passes.h"
+#include "load/settings.h"
 #include "planning/config_only.h"
 
 namespace tpload {
 namespace {
 
-Checkpoint open_or_imagine(Storage& storage, const std::string& path, const Options& options,
+Checkpoint open_or_imagine(Storage& storage, const std::string& path, const OpenSettings& settings,
                            std::vector<std::string>& warnings) {
   if (const auto config = config_without_weights(storage, path)) {
-    Checkpoint checkpoint = imagine_checkpoint(storage, *config, options);
+    Checkpoint checkpoint = imagine_checkpoint(storage, *config, settings);
     warnings.push_back(cat("planned from ", printable(*config), " alone, for weights stored in ",
                            checkpoint.dtype.value_or(DType::float32), " (", checkpoint.dtype_source,
                            ")"));
     return checkpoint;
   }
-  Checkpoint checkpoint = open_checkpoint(storage, path, options);
+  Checkpoint checkpoint = open_checkpoint(storage, path, settings);
   std::ranges::move(warnings_of(checkpoint), std::back_inserter(warnings));
   return checkpoint;
 }
@@ -48,18 +48,18 @@ void require_readable(const Traffic& traffic, std::size_t readers) {
 }
 
 /// The requests are those of a load on GPUs that finds the files cold, unless --io says otherwise.
-std::vector<Traffic> follow_passes(const Forecast& forecast, const Options& options,
+std::vector<Traffic> follow_passes(const Forecast& forecast, const MoveSettings& settings,
                                    const Nodes& nodes) {
   const Mesh& mesh = forecast.placement.mesh;
   const FileTraits traits{.readers = ranks_with_files(nodes, mesh),
-                          .cached = options.io == Io::cached};
+                          .cached = settings.io == Io::cached};
   const std::vector files(forecast.checkpoint.files.size(), traits);
   std::vector<Traffic> passes;
   for (const Pass& pass : passes_of(forecast.placement)) {
     const PlanRequest request =
-        pass.request(blank_request(options, mesh, files, !pass.home.is_stage()),
+        pass.request(blank_request(settings, mesh, files, !pass.home.is_stage()),
                      forecast.checkpoint, forecast.placement);
-    passes.push_back(follow_traffic(request, nodes.ranks_on_each(mesh), options.io));
+    passes.push_back(follow_traffic(request, nodes.ranks_on_each(mesh), settings.io));
     require_readable(passes.back(), traits.readers.size());
   }
   return passes;
@@ -96,19 +96,19 @@ std::vector<DevicePlan> plan_devices(const Placement& placement, const MapReques
 Forecast make_forecast(const std::string& path, const Options& options, const Nodes& nodes) {
   validate(options);
   LocalStorage storage;
-  MapRequest request = read_map_request(storage, options);
-  const Mesh mesh = choose_mesh(options, std::nullopt, request);
+  PlaceRequest request = place_request(storage, options);
 
   Forecast forecast;
   auto& [checkpoint, placement, passes, plan] = forecast;
-  checkpoint = open_or_imagine(storage, resolve_checkpoint_path(path), options, plan.warnings);
-  placement = place(checkpoint, mesh, options, request);
+  checkpoint = open_or_imagine(storage, resolve_checkpoint_path(path), open_settings(options),
+                               plan.warnings);
+  placement = place(checkpoint, request, std::nullopt);
   plan.device_map = placement.device_map;
-  plan.devices = plan_devices(placement, request);
-  passes = follow_passes(forecast, options, nodes);
+  plan.devices = plan_devices(placement, request.map);
+  passes = follow_passes(forecast, move_settings(options), nodes);
   plan.ranks = plan_ranks(placement, passes);
   std::ranges::copy(placement.warnings, std::back_inserter(plan.warnings));
-  if (request.fills_budgets() && !request.budgets) {
+  if (request.map.fills_budgets() && !request.map.budgets) {
     plan.warnings.emplace_back(
         "without --max-memory the plan assumes room for all, while a load goes by what is free");
   }

@@ -29,23 +29,23 @@ void for_each_part_held(const Slicing& slicing, int tp_index, const Memory& band
 
 }  // namespace
 
-BandWriter::BandWriter(Source& source, const Placement& placement,
+BandWriter::BandWriter(Mover& mover, const Checkpoint& checkpoint, const Placement& placement,
                        std::span<const PlannedFile> planned, OutputFolder& folder,
                        TensorDigests* digests)
-    : source_(source), placement_(placement), digests_(digests) {
+    : mover_(mover), checkpoint_(checkpoint), placement_(placement), digests_(digests) {
   for (const PlannedFile& file : planned) {
-    files_.emplace_back(folder.add_file(file.name), file, source.checkpoint(), placement);
+    files_.emplace_back(folder.add_file(file.name), file, checkpoint, placement);
     for (std::size_t entry = 0; entry < file.tensors.size(); ++entry)
       spots_[file.tensors[entry]].push_back({file.rank, &files_.back(), entry});
-    source.job().poll(source.mover().bytes_read(), true, "creating files");
+    mover.job().poll(mover.bytes_read(), true, "creating files");
   }
 }
 
 void BandWriter::write(std::vector<Manifest::RankFile>& records) {
-  BandStream stream(source_.job(), source_.options().staging, BandStream::Turns::alone, "writing");
+  BandStream stream(mover_.job(), mover_.settings().staging, BandStream::Turns::alone, "writing");
   for (const auto& wanted : spots_) {
     const std::size_t tensor = wanted.first;
-    const BandStream::Input input{&source_.mover(), &source_.checkpoint().tensors[tensor],
+    const BandStream::Input input{&mover_, &checkpoint_.tensors[tensor],
                                   placement_.tensors[tensor].dtype};
     for (const Box& box : boxes_to_read(tensor)) {
       stream.add({input}, box, [this, tensor](std::span<const Memory> bands) {
@@ -55,8 +55,7 @@ void BandWriter::write(std::vector<Manifest::RankFile>& records) {
     }
   }
   stream.finish();
-  finish_files(source_.job(), source_.mover().pool(), files_, source_.mover().bytes_read(),
-               records);
+  finish_files(mover_.job(), mover_.pool(), files_, mover_.bytes_read(), records);
 }
 
 /// The shares that the files need. Shares of columns are read together, as whole runs of rows.

@@ -11,8 +11,8 @@ namespace tpload {
 class BandWriter {
  public:
   /// Creates the files. `digests` may be null; it gets the shares whose first holder is among them.
-  BandWriter(Source& source, const Placement& placement, std::span<const PlannedFile> planned,
-             OutputFolder& folder, TensorDigests* digests);
+  BandWriter(Mover& mover, const Checkpoint& checkpoint, const Placement& placement,
+             std::span<const PlannedFile> planned, OutputFolder& folder, TensorDigests* digests);
 
   /// Returns once the files are on the disk, and adds their records.
   void write(std::vector<Manifest::RankFile>& records);
@@ -29,7 +29,8 @@ class BandWriter {
   void add_digests(std::size_t tensor, const Memory& band) const;
   void write_band(std::size_t tensor, const Spot& spot, const Memory& band) const;
 
-  Source& source_;
+  Mover& mover_;
+  const Checkpoint& checkpoint_;
   const Placement& placement_;
   TensorDigests* digests_;
   std::deque<WeightFile> files_;

@@ -15,11 +15,11 @@ constexpr const char* kChosenWeights = "transformers_weights";
 std::string config_text(const Json& json) { return dump_json(json) + '\n'; }
 
 /// The other kind of config, if one lies beside the weights and describes a model of their size.
-std::optional<ModelConfig> fitting_sibling(Source& source, const char* name) {
-  const Checkpoint& checkpoint = source.checkpoint();
-  if (!source.storage().look(checkpoint.folder).has_file(name)) return std::nullopt;
+std::optional<ModelConfig> fitting_sibling(Storage& storage, const Checkpoint& checkpoint,
+                                           const char* name) {
+  if (!storage.look(checkpoint.folder).has_file(name)) return std::nullopt;
   const std::string path = path_join(checkpoint.folder, name);
-  const ModelConfig sibling(path, source.storage().read_text(path));
+  const ModelConfig sibling(path, storage.read_text(path));
   const auto agrees = [&](std::initializer_list<std::string_view> keys, const Json& fallback = {}) {
     return setting(sibling, keys, fallback) == setting(checkpoint.config, keys, fallback);
   };
@@ -66,9 +66,9 @@ std::string portable_config(const ModelConfig& config) {
   return config_text(json);
 }
 
-std::string hugging_face_config(Source& source, std::optional<DType> dtype,
-                                bool head_is_embedding) {
-  const Checkpoint& checkpoint = source.checkpoint();
+std::string hugging_face_config(Storage& storage, const Checkpoint& checkpoint,
+                                std::optional<DType> dtype, bool head_is_embedding,
+                                std::vector<std::string>& warnings) {
   const std::string kind = config_file_name(checkpoint.config);
   if (kind.empty()) return "";
   if (kind == kHfConfig) {
@@ -80,14 +80,14 @@ std::string hugging_face_config(Source& source, std::optional<DType> dtype,
   Json config;
   if (kind == kHfConfig) {
     config = Json(parse_json(checkpoint.config.text()));
-  } else if (const auto sibling = fitting_sibling(source, kHfConfig)) {
+  } else if (const auto sibling = fitting_sibling(storage, checkpoint, kHfConfig)) {
     config = Json(parse_json(sibling->text()));
     if (!head_is_embedding && sibling->find("tie_word_embeddings") == true)
       config["tie_word_embeddings"] = false;
   } else if (const auto sizes = llama_sizes(checkpoint)) {
     config = config_from_params(checkpoint.config, *sizes);
     if (config.contains("rope_scaling")) {
-      source.warn(
+      warnings.emplace_back(
           "params.json does not say by how much the rotary frequencies are scaled; "
           "config.json has Llama 3.1's factor of 8, and Llama 3.2 1B and 3B need 32");
     }
@@ -100,12 +100,13 @@ std::string hugging_face_config(Source& source, std::optional<DType> dtype,
   return config_text(config);
 }
 
-std::string meta_params(Source& source) {
-  const Checkpoint& checkpoint = source.checkpoint();
+std::string meta_params(Storage& storage, const Checkpoint& checkpoint,
+                        std::vector<std::string>& warnings) {
   const ModelConfig& config = checkpoint.config;
   if (!checkpoint.model) throw refusal("--to meta: ", no_architecture_advice(checkpoint));
   if (config_file_name(config) == kMetaParams) return config.text();
-  if (const auto sibling = fitting_sibling(source, kMetaParams)) return sibling->text();
+  if (const auto sibling = fitting_sibling(storage, checkpoint, kMetaParams))
+    return sibling->text();
   const auto sizes = llama_sizes(checkpoint);
   if (!sizes) {
     throw refusal("--to meta: params.json describes only a Llama or a Mistral without biases or ",
@@ -114,7 +115,7 @@ std::string meta_params(Source& source) {
   }
   Json params = params_from_config(config, *sizes);
   const auto warn = [&](const char* what) {
-    source.warn(
+    warnings.emplace_back(
         cat("params.json cannot express this model's ", what,
             ", so Meta's code would compute something else; config.json is kept beside it"));
   };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "load/source.h"
+#include "checkpoint/checkpoint.h"
 
 namespace tpload {
 
@@ -15,9 +15,12 @@ std::string portable_config(const ModelConfig& config);
 // collective.
 
 /// Empty if the checkpoint has no config. `head_is_embedding`: the two are the same stored bytes.
-std::string hugging_face_config(Source& source, std::optional<DType> dtype, bool head_is_embedding);
+std::string hugging_face_config(Storage& storage, const Checkpoint& checkpoint,
+                                std::optional<DType> dtype, bool head_is_embedding,
+                                std::vector<std::string>& warnings);
 
 /// Refuses a model that Meta's format cannot hold, and warns of settings that it cannot express.
-std::string meta_params(Source& source);
+std::string meta_params(Storage& storage, const Checkpoint& checkpoint,
+                        std::vector<std::string>& warnings);
 
 }  // namespace tpload

@@ -8,9 +8,9 @@
 #include "core/errors.h"
 #include "core/wire.h"
 #include "formats/manifest.h"
+#include "formats/weight_sets.h"
 #include "io/drafts.h"
 #include "io/output_file.h"
-#include "save/side_files.h"
 
 namespace tpload {
 namespace {

@@ -3,6 +3,8 @@
 #include "core/errors.h"
 #include "core/json.h"
 #include "load/agreement.h"
+#include "load/opened.h"
+#include "load/settings.h"
 #include "save/band_writer.h"
 #include "save/model_config.h"
 #include "save/saved_index.h"
@@ -70,29 +72,27 @@ std::optional<std::size_t> head_in_embedding(const Checkpoint& checkpoint) {
 }
 
 /// Every stage of a device map gets files of its own, as it would get ranks in a job.
-Placement place_for_files(Source& source) {
-  Options options = source.options();
-  MapRequest request = read_map_request(source.storage(), options);
-  if (request.fills_budgets() && !request.budgets) {
+Placement place_for_files(const Checkpoint& checkpoint, Storage& storage, const Options& options) {
+  PlaceRequest request = place_request(storage, options);
+  request.mesh.pp = options.pp.value_or(request.map.stages_named());
+  return place(checkpoint, request, std::nullopt, [&](const Mesh&) -> Budgets {
     throw refusal("--device-map ", printable(options.device_map), " needs --max-memory here, ",
                   "since the devices that will load the result are unknown");
-  }
-  options.pp = options.pp.value_or(request.stages_named());
-  const Mesh mesh = choose_mesh(options, std::nullopt, request);
-  Placement placement = place(source.checkpoint(), mesh, options, request);
-  for (const std::string& warning : placement.warnings) source.warn(warning);
-  return placement;
+  });
 }
 
 class Resharder {
  public:
-  Resharder(Source& source, const ReshardTarget& target, OutputFolder& folder)
-      : source_(source),
-        job_(source.job()),
-        checkpoint_(source.checkpoint()),
+  Resharder(Opened& opened, Placement placement, const ReshardTarget& target, OutputFolder& folder)
+      : job_(opened.mover.job()),
+        storage_(opened.storage),
+        checkpoint_(opened.checkpoint),
+        mover_(opened.mover),
+        journal_(opened.journal),
         target_(target),
-        folder_(folder) {
-    placement_ = place_for_files(source);
+        folder_(folder),
+        placement_(std::move(placement)) {
+    std::ranges::copy(placement_.warnings, std::back_inserter(journal_.warnings));
     require_same_inputs(job_, checkpoint_, placement_);
     switch (target.format) {
       case ReshardTarget::Format::ranks:
@@ -113,6 +113,7 @@ class Resharder {
     // Damage must not come out with fresh digests. Only a cast makes that check a pass of its own.
     const bool checks = !checkpoint_.recorded_digests.empty();
     const bool checks_while_writing = checks && !casts();
+    if (!checks) require_whole_files(job_, checkpoint_);
     if (checks && !checks_while_writing) check_source_alone();
     std::optional<TensorDigests> digests;
     if (is_saved_folder || checks_while_writing) digests.emplace(checkpoint_);
@@ -128,7 +129,7 @@ class Resharder {
     }
     folder_.finish();
     return {placement_.mesh, std::ssize(checkpoint_.tensors), std::ssize(files_), bytes_in(files_),
-            source_.report("cpu", bytes_in(own_files()))};
+            make_report(mover_, journal_, "cpu", bytes_in(own_files()))};
   }
 
  private:
@@ -138,7 +139,7 @@ class Resharder {
   }
 
   void plan_meta() {
-    texts_.push_back({"params.json", meta_params(source_)});
+    texts_.push_back({"params.json", meta_params(storage_, checkpoint_, journal_.warnings)});
     if (config_file_name(checkpoint_.config) == "config.json")
       texts_.push_back({"config.json", portable_config(checkpoint_.config)});
     for (int rank = 0; rank < placement_.mesh.tp; ++rank) {
@@ -149,8 +150,8 @@ class Resharder {
 
   void plan_hugging_face() {
     const auto head = head_in_embedding(checkpoint_);
-    const std::string config =
-        hugging_face_config(source_, placement_.model_dtype, head.has_value());
+    const std::string config = hugging_face_config(storage_, checkpoint_, placement_.model_dtype,
+                                                   head.has_value(), journal_.warnings);
     files_ = plan_parts(placement_, 0, target_.max_shard_bytes);
     if (head && !config.empty() && ModelConfig("", config).find("tie_word_embeddings") == true) {
       for (PlannedFile& file : files_) std::erase(file.tensors, *head);
@@ -186,9 +187,7 @@ class Resharder {
   }
 
   /// For the progress bar, which counts all that was read.
-  int64_t source_bytes() const {
-    return checkpoint_.bytes() * (source_.mover().bytes_read() > 0 ? 2 : 1);
-  }
+  int64_t source_bytes() const { return checkpoint_.bytes() * (mover_.bytes_read() > 0 ? 2 : 1); }
 
   bool casts() const {
     return !std::ranges::equal(checkpoint_.tensors, placement_.tensors, {}, &LogicalTensor::dtype,
@@ -205,20 +204,21 @@ class Resharder {
     std::vector<Manifest::RankFile> records;
     for (std::span<const PlannedFile> left = own_files(); !left.empty();) {
       const std::size_t count = std::min(left.size(), kMostOpenOutputs);
-      BandWriter(source_, placement_, left.first(count), folder_, digests).write(records);
+      BandWriter(mover_, checkpoint_, placement_, left.first(count), folder_, digests)
+          .write(records);
       left = left.subspan(count);
     }
-    source_.timeline().add("write", began_at);
+    journal_.timeline.add("write", began_at);
     return records;
   }
 
   void check_source_alone() {
     job_.enter("verify", checkpoint_.bytes());
     TensorDigests digests(checkpoint_);
-    BandStream stream(job_, source_.options().staging, BandStream::Turns::dealt, "verifying");
+    BandStream stream(job_, mover_.settings().staging, BandStream::Turns::dealt, "verifying");
     for (std::size_t i = 0; i < checkpoint_.tensors.size(); ++i) {
       const LogicalTensor& tensor = checkpoint_.tensors[i];
-      stream.add({{&source_.mover(), &tensor, tensor.dtype}}, Box::whole(tensor.shape),
+      stream.add({{&mover_, &tensor, tensor.dtype}}, Box::whole(tensor.shape),
                  [&digests, i](std::span<const Memory> bands) { digests.add(i, bands[0]); });
     }
     stream.finish();
@@ -227,15 +227,17 @@ class Resharder {
 
   void require_whole(const TensorDigests& digests) {
     const DigestCheck check = digests.check(job_);
-    if (!check.warning.empty()) source_.warn(check.warning);
+    if (!check.warning.empty()) journal_.warnings.push_back(check.warning);
     if (check.mismatches.empty()) return;
     throw failure(describe(checkpoint_, check.mismatches.front()),
                   damage_advice(check.mismatches.size()));
   }
 
-  Source& source_;
   Job& job_;
+  Storage& storage_;
   const Checkpoint& checkpoint_;
+  Mover& mover_;
+  Journal& journal_;
   const ReshardTarget& target_;
   OutputFolder& folder_;
   Placement placement_;
@@ -253,10 +255,14 @@ Resharded reshard(Job& job, const std::string& path, const Options& options,
     throw refusal("--to or --max-shard-size differs from rank 0's; give every rank the same");
   require_fitting_options(options, target.format);
   OutputFolder folder(job, target.folder, target.force);
-  const Options on_host = host_only(options);
-  Source source(job, path, on_host,
-                [&](const Checkpoint& stored) { return implied_layout(stored, target.format); });
-  Resharded result = Resharder(source, target, folder).run();
+  const auto layout = [&](const Checkpoint& stored) {
+    return implied_layout(stored, target.format);
+  };
+  Opened opened(job, path, host_only(options),
+                {.choose_layout = layout, .output_folder = target.folder});
+  Resharded result =
+      Resharder(opened, place_for_files(opened.checkpoint, opened.storage, options), target, folder)
+          .run();
   result.report.seconds = now() - began_at;
   return result;
 }

@@ -4,9 +4,20 @@
 #include "load/agreement.h"
 #include "save/saved_index.h"
 #include "save/weight_file.h"
-#include "verify/held_bands.h"
 
 namespace tpload {
+namespace {
+
+/// Damage must not come out with fresh digests. New values are the caller's own, or a cast's, only
+/// if the source's files are whole.
+void require_whole_source(Job& job, const Checkpoint& checkpoint, const TensorDigests& digests) {
+  std::vector<DigestMismatch> damage = digests.check(job).mismatches;
+  std::erase_if(damage, [](const DigestMismatch& mismatch) { return !mismatch.is_in_files; });
+  if (!damage.empty())
+    throw failure(describe(checkpoint, damage.front()), damage_advice(damage.size()));
+}
+
+}  // namespace
 
 void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
                       const OutputFolder& folder) {
@@ -18,9 +29,11 @@ void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
 }
 
 void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                std::span<const HeldTensor> held, const Options& options, OutputFolder& folder) {
+                std::span<const HeldTensor> held, bool source_checked, int64_t staging,
+                OutputFolder& folder) {
   require_saveable(checkpoint, placement, folder);
   require_same_origin(job, checkpoint, placement);
+  if (checkpoint.recorded_digests.empty()) require_whole_files(job, checkpoint);
   job.enter("save", bytes_to_save(placement));
   folder.begin(checkpoint);
 
@@ -48,9 +61,11 @@ void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placeme
                       });
   };
   WorkerPool pool(kBandWorkers);
-  for_each_held_band(job, pool, held, options.staging, "writing", write_band);
+  for_each_held_band(job, pool, held, staging, "writing", write_band);
   std::vector<Manifest::RankFile> records;
   finish_files(job, pool, files, placement.bytes_placed(job.rank()), records);
+  if (!checkpoint.recorded_digests.empty() && !source_checked)
+    require_whole_source(job, checkpoint, digests);
   write_saved_index(job, checkpoint, placement, records, digests, folder);
   folder.finish();
 }

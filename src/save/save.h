@@ -1,7 +1,7 @@
 #pragma once
 
-#include "load/loader.h"
 #include "save/output_folder.h"
+#include "verify/held_bands.h"
 
 namespace tpload {
 
@@ -12,8 +12,9 @@ void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
 
 /// Collective. Every rank writes all that it holds; the folder is then a checkpoint itself.
 /// `job` may be a later one than that which loaded the tensors, over the same ranks. It begins and
-/// finishes `folder`.
+/// finishes `folder`. Unless the load checked its source, a damaged one is refused here.
 void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                std::span<const HeldTensor> held, const Options& options, OutputFolder& folder);
+                std::span<const HeldTensor> held, bool source_checked, int64_t staging,
+                OutputFolder& folder);
 
 }  // namespace tpload

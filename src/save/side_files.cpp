@@ -1,21 +1,10 @@
 #include "save/side_files.h"
 
+#include "formats/weight_sets.h"
 #include "io/output_file.h"
 #include "job/job_storage.h"
 
 namespace tpload {
-
-bool travels_with_weights(std::string_view name) {
-  if (name.starts_with('.')) return false;
-  for (const std::string_view start : {"tokenizer", "vocab.", "chat_template."}) {
-    if (name.starts_with(start)) return true;
-  }
-  for (const std::string_view end :
-       {"config.json", "tokens.json", "tokens_map.json", ".model", ".tiktoken"}) {
-    if (name.ends_with(end)) return true;
-  }
-  return name == "params.json" || name == "merges.txt" || name == "tekken.json";
-}
 
 void write_side_files(Job& job, const Checkpoint& checkpoint, const std::vector<TextFile>& own,
                       OutputFolder& folder) {

@@ -1,6 +1,8 @@
 #include <set>
 
 #include "core/text.h"
+#include "load/opened.h"
+#include "load/settings.h"
 #include "verify/comparison.h"
 #include "verify/verify.h"
 
@@ -58,22 +60,22 @@ Verdict compare_checkpoints(Job& job, const std::string& path, const std::string
                             const Options& options) {
   Options on_host = host_only(options);
   on_host.layout = "hf";
-  Source first(job, path, on_host);
-  Source second(job, other_path, on_host);
-  const NamedTensors ours(first.checkpoint());
-  const NamedTensors theirs(second.checkpoint());
+  Opened first(job, path, on_host);
+  Opened second(job, other_path, on_host);
+  const NamedTensors ours(first.checkpoint);
+  const NamedTensors theirs(second.checkpoint);
   std::vector<std::string> names = ours.stored_names;
   const std::set<std::string> listed(names.begin(), names.end());
   std::ranges::copy_if(theirs.stored_names, std::back_inserter(names),
                        [&](const std::string& name) { return !listed.contains(name); });
 
-  job.enter("compare", first.checkpoint().bytes());
+  job.enter("compare", first.checkpoint.bytes());
   Comparison comparison(job, options.staging, names.size());
   for (std::size_t i = 0; i < names.size(); ++i) {
     const LogicalTensor* a = ours.find(names[i]);
     const LogicalTensor* b = theirs.find(names[i]);
     if (a != nullptr && b != nullptr && a->shape == b->shape)
-      comparison.add(i, {&first.mover(), a}, {&second.mover(), b}, Box::whole(a->shape));
+      comparison.add(i, {&first.mover, a}, {&second.mover, b}, Box::whole(a->shape));
   }
   const std::vector<Difference> differences = comparison.finish();
   Verdict verdict{std::ssize(names)};

@@ -79,11 +79,12 @@ class BandDownloader {
     std::vector<Passage> downloads;
     for (int64_t used = 0; !left_.empty(); left_ = left_.subspan(1)) {
       const auto& [held, memory] = left_.front();
-      if (used + memory.view.bytes() > capacity_) break;
-      downloads.push_back({buffer + used, memory.data(), memory.view.bytes()});
-      batch.bands.push_back(
-          {held, {buffer, View::dense(memory.view.box, memory.view.dtype, used)}});
-      used += round_up(memory.view.bytes(), kAlignment);
+      View arrived = memory.view;
+      arrived.offset = used;
+      if (used + arrived.span() > capacity_) break;
+      downloads.push_back({buffer + used, memory.data(), arrived.span()});
+      batch.bands.push_back({held, {buffer, arrived}});
+      used += round_up(arrived.span(), kAlignment);
     }
     batch.pending = device_.download(downloads);
     return true;
@@ -109,10 +110,9 @@ void for_each_held_band(Job& job, WorkerPool& pool, std::span<const HeldTensor> 
     std::vector<HeldBand>& bands = device->is_host() ? on_host : on_gpus[device];
     const int64_t step = device->is_host() ? std::min(staging, 8 * kMiB)
                                            : BandDownloader::batch_bytes(staging) / kBandWorkers;
-    for_each_window(View::dense(Box::whole(held[i].type.shape), held[i].type.dtype), step,
-                    [&](const View& band) {
-                      bands.push_back({i, {held[i].allocation.data, band}});
-                    });
+    for_each_window(held[i].memory.view, step, [&](const View& band) {
+      bands.push_back({i, {held[i].memory.base, band}});
+    });
   }
   std::atomic<int64_t> bytes_done = 0;
   for (const auto& [device, bands] : on_gpus)

@@ -1,10 +1,22 @@
 #pragma once
 
-#include "load/loader.h"
+#include "device/device.h"
+#include "device/worker_pool.h"
+#include "job/job.h"
+#include "placement/placement.h"
 
 namespace tpload {
 
-/// Gets a dense band of a tensor, in host memory and in the coordinates of the rank's tensor.
+/// One of this rank's tensors, in memory.
+struct HeldTensor {
+  std::size_t index = 0;  ///< Into the placement's tensors.
+  Memory memory;
+  std::any owner;  ///< Empty for a caller's.
+  int gpu = -1;
+  Device* device = nullptr;
+};
+
+/// Gets a band of a tensor, in host memory, with its strides and in its own coordinates.
 using HeldVisitor = std::function<void(std::size_t held, const Memory& band)>;
 
 /// Visits all of a rank's tensors on `pool`'s threads: those on the host in place, and the others

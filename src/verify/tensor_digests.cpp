@@ -26,7 +26,6 @@ std::string digest_of_file(Job& job, const File& file) {
 void narrow_blame(Job& job, const Checkpoint& checkpoint, std::vector<DigestMismatch>& mismatches) {
   std::set<std::string> suspects;
   for (const DigestMismatch& mismatch : mismatches) {
-    if (mismatch.files.size() < 2) continue;
     for (const int file : mismatch.files) suspects.insert(checkpoint.files[file].path);
   }
   if (suspects.empty() || checkpoint.format != "tpload") return;
@@ -36,7 +35,8 @@ void narrow_blame(Job& job, const Checkpoint& checkpoint, std::vector<DigestMism
     return std::ranges::count(damaged, checkpoint.files[file].path) == 0;
   };
   for (DigestMismatch& mismatch : mismatches) {
-    if (!std::ranges::all_of(mismatch.files, is_whole)) std::erase_if(mismatch.files, is_whole);
+    mismatch.is_in_files = !std::ranges::all_of(mismatch.files, is_whole);
+    if (mismatch.is_in_files) std::erase_if(mismatch.files, is_whole);
   }
 }
 
@@ -74,7 +74,8 @@ std::vector<std::size_t> TensorDigests::holders() const {
   return holders;
 }
 
-DigestCheck TensorDigests::check(Job& job) const {
+DigestCheck TensorDigests::check(Job& job,
+                                 const std::function<bool(std::size_t)>& was_added) const {
   DigestCheck check;
   std::map<std::string, std::string> unmet = checkpoint_.recorded_digests;
   const std::vector<DigestSum> found = sums_.of_job(job);
@@ -87,6 +88,7 @@ DigestCheck TensorDigests::check(Job& job) const {
     const Digest expected = std::stoull(recorded.mapped(), nullptr, 16);
     if (found[i].digest == expected * found[i].times(shape.product())) continue;
     if (holder_of.empty()) holder_of = holders();
+    if (was_added && !was_added(holder_of[i])) continue;
     const LogicalTensor& tensor = checkpoint_.tensors[holder_of[i]];
     check.mismatches.push_back(
         {name, holder_of[i], files_holding(tensor, Box::whole(tensor.shape))});
@@ -107,11 +109,13 @@ DigestCheck TensorDigests::check(Job& job) const {
 std::vector<std::string> damaged_files(Job& job, const std::string& folder,
                                        const std::optional<std::vector<std::string>>& among) {
   JobStorage storage(job, folder);
+  const Entry there = storage.look(folder);
+  if (among && !there.has_file(kManifestName)) return {};
   std::vector<std::string> paths;
   std::vector<std::string> recorded;
   for (const Manifest::RankFile& file : read_manifest(storage, folder).files) {
     std::string path = path_inside(folder, file.name);
-    if (among && std::ranges::count(*among, path) == 0) continue;
+    if (among && (std::ranges::count(*among, path) == 0 || !there.has_file(file.name))) continue;
     paths.push_back(std::move(path));
     recorded.push_back(file.digest);
   }
@@ -123,6 +127,22 @@ std::vector<std::string> damaged_files(Job& job, const std::string& folder,
     if (found[i].result != recorded[i]) damaged.push_back(paths[i]);
   }
   return damaged;
+}
+
+void require_whole_files(Job& job, const Checkpoint& checkpoint) {
+  std::vector<std::string> paths;
+  std::vector<std::string> folders;
+  for (const SourceFile& file : checkpoint.files) {
+    paths.push_back(file.path);
+    if (std::ranges::count(folders, folder_of(file.path)) == 0)
+      folders.push_back(folder_of(file.path));
+  }
+  for (const std::string& folder : folders) {
+    const std::vector<std::string> damaged = damaged_files(job, folder, paths);
+    if (damaged.empty()) continue;
+    throw failure(printable(damaged.front()), ": does not have its recorded digest",
+                  damage_advice(damaged.size()));
+  }
 }
 
 std::string file_list(const Checkpoint& checkpoint, const std::vector<int>& files) {

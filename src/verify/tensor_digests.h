@@ -7,9 +7,10 @@ namespace tpload {
 
 /// A tensor whose digest is not the recorded one.
 struct DigestMismatch {
-  std::string name;        ///< As recorded.
-  std::size_t tensor = 0;  ///< The checkpoint's tensor that holds it.
-  std::vector<int> files;  ///< Those of its files that are to blame.
+  std::string name;          ///< As recorded.
+  std::size_t tensor = 0;    ///< The checkpoint's tensor that holds it.
+  std::vector<int> files;    ///< Those of its files that are damaged; if none is, all of them.
+  bool is_in_files = false;  ///< Whether any is.
 };
 
 /// How a checkpoint's weights compare with the digests that it records.
@@ -32,8 +33,9 @@ class TensorDigests {
   /// Collective: the job's sums, as text, with their tensors' names.
   std::vector<std::pair<std::string, std::string>> combine(Job& job) const;
 
-  /// Collective. To find the file behind a mismatch, it reads the tensor's files again.
-  DigestCheck check(Job& job) const;
+  /// Collective. To find the file behind a mismatch, it reads the tensor's files again. If
+  /// `was_added` is given, it passes over the checkpoint's other tensors.
+  DigestCheck check(Job& job, const std::function<bool(std::size_t tensor)>& was_added = {}) const;
 
  private:
   std::vector<std::size_t> holders() const;
@@ -44,9 +46,13 @@ class TensorDigests {
 };
 
 /// Collective. The paths of those files of a saved folder whose bytes do not have the recorded
-/// digest. It reads the files in `among`, or all.
+/// digest. It reads all, or those in `among` that are still there.
 std::vector<std::string> damaged_files(Job& job, const std::string& folder,
                                        const std::optional<std::vector<std::string>>& among);
+
+/// Collective. For a checkpoint whose tensors have no digests, as under an overlay: refuses it if
+/// any of its files is a saved folder's, and damaged.
+void require_whole_files(Job& job, const Checkpoint& checkpoint);
 
 /// "a, b and 2 more", for indexes into the checkpoint's files.
 std::string file_list(const Checkpoint& checkpoint, const std::vector<int>& files);

@@ -43,9 +43,9 @@ std::vector<ZeroRun> joined_runs(std::vector<ZeroRun> runs) {
 
 class ValueScan {
  public:
-  ValueScan(Source& source, Verdict& verdict)
-      : source_(source),
-        checkpoint_(source.checkpoint()),
+  ValueScan(Mover& mover, const Checkpoint& checkpoint, Verdict& verdict)
+      : mover_(mover),
+        checkpoint_(checkpoint),
         verdict_(verdict),
         non_finite_(checkpoint_.tensors.size()) {
     if (!checkpoint_.recorded_digests.empty()) digests_.emplace(checkpoint_);
@@ -60,12 +60,12 @@ class ValueScan {
 
  private:
   void read_everything() {
-    BandStream stream(source_.job(), source_.options().staging, BandStream::Turns::dealt,
+    BandStream stream(mover_.job(), mover_.settings().staging, BandStream::Turns::dealt,
                       "verifying");
     for (std::size_t i = 0; i < checkpoint_.tensors.size(); ++i) {
       const LogicalTensor& tensor = checkpoint_.tensors[i];
       for (std::size_t piece = 0; piece < tensor.pieces.size(); ++piece) {
-        stream.add({{&source_.mover(), &tensor, tensor.dtype}}, tensor.pieces[piece].view.box,
+        stream.add({{&mover_, &tensor, tensor.dtype}}, tensor.pieces[piece].view.box,
                    [this, i, piece](std::span<const Memory> bands) { scan(i, piece, bands[0]); });
       }
     }
@@ -86,7 +86,7 @@ class ValueScan {
   }
 
   void report_digests() {
-    const DigestCheck check = digests_->check(source_.job());
+    const DigestCheck check = digests_->check(mover_.job());
     verdict_.digests_checked = check.checked;
     for (const DigestMismatch& mismatch : check.mismatches) {
       verdict_.errors.push_back(
@@ -96,7 +96,7 @@ class ValueScan {
   }
 
   void report_non_finite() {
-    const std::vector<NonFinite> counts = sum_over_ranks(source_.job(), non_finite_);
+    const std::vector<NonFinite> counts = sum_over_ranks(mover_.job(), non_finite_);
     for (std::size_t i = 0; i < counts.size(); ++i) {
       const std::string& name = checkpoint_.tensors[i].name;
       const auto warn = [&](const char* kind, int64_t count, const char* what) {
@@ -112,7 +112,7 @@ class ValueScan {
 
   void report_zeros() {
     std::map<std::size_t, ZeroRun> longest;
-    for (const ZeroRun& run : joined_runs(gather_items(source_.job(), zeros_))) {
+    for (const ZeroRun& run : joined_runs(gather_items(mover_.job(), zeros_))) {
       if (run.end - run.begin < shortest_suspect_zeros(checkpoint_.tensors[run.tensor])) continue;
       ZeroRun& kept = longest[run.tensor];
       if (run.end - run.begin > kept.end - kept.begin) kept = run;
@@ -127,7 +127,7 @@ class ValueScan {
     }
   }
 
-  Source& source_;
+  Mover& mover_;
   const Checkpoint& checkpoint_;
   Verdict& verdict_;
   std::optional<TensorDigests> digests_;
@@ -138,6 +138,8 @@ class ValueScan {
 
 }  // namespace
 
-void scan_values(Source& source, Verdict& verdict) { ValueScan(source, verdict).run(); }
+void scan_values(Mover& mover, const Checkpoint& checkpoint, Verdict& verdict) {
+  ValueScan(mover, checkpoint, verdict).run();
+}
 
 }  // namespace tpload

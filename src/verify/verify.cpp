@@ -2,6 +2,8 @@
 
 #include "core/errors.h"
 #include "formats/saved.h"
+#include "load/opened.h"
+#include "load/settings.h"
 #include "verify/comparison.h"
 #include "verify/tensor_digests.h"
 #include "verify/value_scan.h"
@@ -10,14 +12,14 @@ namespace tpload {
 namespace {
 
 /// Warns once for each tensor, of the spare copy that is furthest from what is loaded.
-void report_drift(Source& source, Mover& mover, const std::vector<SourceFile>& files,
+void report_drift(Mover& mover, const std::vector<SourceFile>& files,
                   const std::vector<LogicalTensor>& tensors, Verdict& verdict) {
   std::vector<std::pair<const LogicalTensor*, LogicalTensor>> spares;
   for (const LogicalTensor& tensor : tensors) {
     for (const Piece& piece : tensor.spare_copies)
       spares.emplace_back(&tensor, LogicalTensor{tensor.name, tensor.dtype, tensor.shape, {piece}});
   }
-  Comparison comparison(source.job(), source.options().staging, spares.size());
+  Comparison comparison(mover.job(), mover.settings().staging, spares.size());
   for (std::size_t i = 0; i < spares.size(); ++i) {
     const auto& [loaded, spare] = spares[i];
     comparison.add(i, {&mover, loaded}, {&mover, &spare}, spare.pieces[0].view.box);
@@ -41,9 +43,8 @@ void report_drift(Source& source, Mover& mover, const std::vector<SourceFile>& f
 }
 
 /// A load leaves out padding, replicas and the files of further replicas; this reads them too.
-void check_saved_files(Source& source, Verdict& verdict) {
-  Job& job = source.job();
-  const std::string& folder = source.checkpoint().folder;
+void check_saved_files(Job& job, Opened& opened, Verdict& verdict) {
+  const std::string& folder = opened.checkpoint.folder;
   JobStorage storage(job, folder);
   SavedReplicas saved = read_saved_replicas(storage, folder);
   for (const std::string& path : damaged_files(job, folder, std::nullopt)) {
@@ -59,25 +60,25 @@ void check_saved_files(Source& source, Verdict& verdict) {
     tensors.push_back({stored.name, stored.dtype, stored.shape, std::move(stored.pieces)});
     tensors.back().spare_copies = std::move(copies);
   }
-  Mover mover(job, storage, saved.files, source.hardware(), source.options(), source.timeline());
-  report_drift(source, mover, saved.files, tensors, verdict);
+  Mover mover(job, storage, saved.files, opened.hardware, opened.mover.settings(),
+              opened.journal.timeline);
+  report_drift(mover, saved.files, tensors, verdict);
 }
 
 }  // namespace
 
 Verdict verify_checkpoint(Job& job, const std::string& path, const Options& options) {
-  const Options on_host = host_only(options);
-  Source source(job, path, on_host);
-  const Checkpoint& checkpoint = source.checkpoint();
+  Opened opened(job, path, host_only(options));
+  const Checkpoint& checkpoint = opened.checkpoint;
   Verdict verdict{std::ssize(checkpoint.tensors)};
   if (!checkpoint.missing.empty())
     verdict.warnings.push_back({"missing", "", missing_tensors_warning(checkpoint)});
   job.enter("verify", checkpoint.bytes());
-  scan_values(source, verdict);
+  scan_values(opened.mover, checkpoint, verdict);
   if (checkpoint.format == "tpload") {
-    check_saved_files(source, verdict);
+    check_saved_files(job, opened, verdict);
   } else {
-    report_drift(source, source.mover(), checkpoint.files, checkpoint.tensors, verdict);
+    report_drift(opened.mover, checkpoint.files, checkpoint.tensors, verdict);
   }
   return verdict;
 }

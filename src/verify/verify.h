@@ -1,6 +1,6 @@
 #pragma once
 
-#include "load/source.h"
+#include "job/job.h"
 #include "verify/values.h"
 
 namespace tpload {

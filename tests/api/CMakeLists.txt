@@ -9,6 +9,9 @@ add_executable(api_tests api_test.cpp)
 target_link_libraries(api_tests PRIVATE tpload tpload_mpi_test_main)
 add_mpi_test(api api_tests 3)
 
+add_executable(door door.cpp)
+target_link_libraries(door PRIVATE tpload)
+
 if(TARGET tpload_cuda_objects)
   add_executable(api_stand_in_tests stand_in_test.cpp)
   target_link_libraries(api_stand_in_tests PRIVATE tpload_mpi_test_main)

@@ -1,6 +1,6 @@
 // load_into's work on tensors that lie on several devices. It runs on the stand-in, not on a GPU.
 
-#include "api/fill.h"
+#include "api/weights.h"
 #include "core/poll_until.h"
 #include "job/runtimes.h"
 #include "tiny_llama.h"
@@ -45,20 +45,24 @@ TEST_F(StandIn, FillsHostMemoryAndTwoGpusOfEachRank) {
   ASSERT_NE(find_gpu_support().runtime, nullptr);
   const std::array gpus{rank, -1, ranks + rank};
   std::map<std::string, Room> rooms;
-  FillRequest request;
+  Recipient recipient;
   for (const auto& [name, weight] : all_weights()) {
     Dims shape;
     for (const int64_t extent : weight.shape) shape.push_back(extent);
     const int gpu = gpus.at(rooms.size() % gpus.size());
     Room& room = rooms.try_emplace(name, gpu, shape.product()).first->second;
     const Dims strides = View::dense(Box::whole(shape), DType::uint8).strides;
-    request.recipient.slots.push_back(
+    recipient.slots.push_back(
         {name, DType::float32, shape, Slot::Storage{room.data(), strides, gpu}});
   }
 
   Report report;
   Job job(connect_mpi(MPI_COMM_WORLD, 30), 30, {});
-  job.run([&] { report = fill(job, checkpoint, {.exchange = Exchange::always}, request).report; });
+  job.run([&] {
+    report = fill_recipient(job, checkpoint, {.exchange = Exchange::always, .verify = true},
+                            recipient, {})
+                 .report;
+  });
   EXPECT_EQ(report.transport, "nccl");
   EXPECT_EQ(report.ranks.at(rank).device, "cuda:" + std::to_string(rank));
   for (auto& [name, room] : rooms) EXPECT_EQ(room.values(), values(name)) << name;

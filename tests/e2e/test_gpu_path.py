@@ -1,11 +1,11 @@
 """What only a load onto a GPU meets: its memory, its streams, and NCCL's start and end."""
 
-import json
 import os
 import re
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from support.loading import try_load
 from support.models import Llama, random_tensors
 from support.programs import output_of
 from support.reference import slices
-from support.resharding import reshard
+from support.resharding import data_ranges, reshard
 from support.saved import read_ranks
 from support.spy import SPY, events_in
 
@@ -49,17 +49,6 @@ def each_rank(ranks, *events):
     return sorted(f"{event} {rank}" for event in events for rank in range(ranks))
 
 
-def stored_bytes(file):
-    """Where each tensor of a safetensors file lies."""
-    with file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        header.pop("__metadata__", None)
-        return {
-            name: range(*(stream.tell() + offset for offset in entry["data_offsets"]))
-            for name, entry in header.items()
-        }
-
-
 def bytes_read_of(wanted, reads):
     return sum(
         len(range(max(read.offset, wanted.start), min(read.offset + read.size, wanted.stop)))
@@ -72,8 +61,10 @@ def test_many_small_tensors_keep_every_bit(load, folder, card):
     assert_ranks_hold(load(write_safetensors(folder, tensors), device=card).ranks, [tensors])
 
 
-def test_a_model_of_smollm2s_shape_saved_unevenly_is_exchanged_among_3(load, folder, tmp_path, card):
-    """For a card whose machine cannot download the real one. The stand-in gets two layers of it."""
+def test_a_model_of_smollm2s_shape_saved_unevenly_is_exchanged_among_3(
+    load, folder, tmp_path, card
+):
+    """For a machine that cannot download the real one. The stand-in gets two layers of it."""
     model = SMOLLM2 if card.real_gpus else replace(SMOLLM2, layers=2, vocabulary=4096)
     saved = reshard(write_hf(folder, model), tmp_path / "tp2", "--tp", 2, "--uneven")
     loaded = load(saved, "--exchange", "always", ranks=3, device=card)
@@ -104,7 +95,9 @@ def test_stand_in_default_staging_leaves_336_of_512_mib_to_nccl(folder):
 @pytest.mark.parametrize(
     ("exchange", "events"), [("always", ("init", "destroy")), ("auto", ()), ("never", ())]
 )
-def test_stand_in_nccl_starts_only_for_an_exchange_that_repays_it(folder, tmp_path, exchange, events):
+def test_stand_in_nccl_starts_only_for_an_exchange_that_repays_it(
+    folder, tmp_path, exchange, events
+):
     (log := tmp_path / "log").touch()
     device = devices.stand_in(TPLOAD_STAND_IN_LOG=log)
     try_load(write_hf(folder, Llama()), "--exchange", exchange, ranks=3, device=device).succeeded()
@@ -134,7 +127,7 @@ def test_stand_in_a_ranks_own_rows_do_not_wait_for_nccl(folder, tmp_path):
     model = Llama(head_dim=64, layers=1)
     write_safetensors(folder, model.hf_tensors(), model.hf_config())
     reads = fail_to_start_nccl(folder, tmp_path, "hang", "is still starting NCCL")
-    stored = stored_bytes(folder / "model.safetensors")
+    stored = data_ranges(folder / "model.safetensors")
     for name in ["mlp.gate_proj", "mlp.up_proj", "self_attn.q_proj"]:
         rows = stored[f"model.layers.0.{name}.weight"]
         halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
@@ -163,9 +156,8 @@ def test_the_back_end_links_torchs_nccl_and_no_libtorch(tmp_path):
         pytest.skip("this build is CPU-only")
     shutil.copy(BUILD / "libtpload_core.so", tmp_path / "libnccl.so.2")
     linked = output_of("ldd", back_end, environment=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
-    with open("/proc/self/maps") as maps:
-        (of_torch,) = set(re.findall(r"/\S*/libnccl\.so\S*", maps.read()))
-    assert os.path.samefile(re.search(r"libnccl\.so\.2 => (\S+)", linked)[1], of_torch)
+    (of_torch,) = set(re.findall(r"/\S*/libnccl\.so\S*", Path("/proc/self/maps").read_text()))
+    assert Path(of_torch).samefile(re.search(r"libnccl\.so\.2 => (\S+)", linked)[1])
     assert not re.search(r"lib(torch|c10)", linked)
 
 
@@ -224,7 +216,9 @@ def sanitize(*command):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     outcome = execute([*tool, *command], environment, deadline=200)
     said = outcome.stdout + outcome.stderr
-    if refusal := re.search(r"Device not supported|Failed to initialize.*|Unable to attach.*", said):
+    if refusal := re.search(
+        r"Device not supported|Failed to initialize.*|Unable to attach.*", said
+    ):
         pytest.skip(f"compute-sanitizer cannot run here: {refusal[0]}")
     assert outcome.status == 0, said
     assert "ERROR SUMMARY: 0 errors" in outcome.stdout

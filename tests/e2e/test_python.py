@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ from support.checkpoints import write_hf, write_safetensors
 from support.command import run
 from support.models import Llama
 from support.programs import output_of
+from support.resharding import data_ranges, flip_bit, reshard
 from tpload import _native
 
 NORM = "model.norm.weight"
@@ -200,6 +202,32 @@ def test_load_into_lists_all_that_does_not_fit(folder):
     assert (filled.missing, sorted(filled.unexpected)) == (["absent"], ["same", "spare", "wide"])
     assert tensors["good"].all()
     assert not tensors["absent"].any()
+
+
+def test_load_into_verifies_what_it_takes_and_no_more(folder, llama, tmp_path):
+    (file,) = reshard(folder, tmp_path / "saved").glob("*.safetensors")
+    flip_bit(file, data_ranges(file)[NORM][0])
+    name = "model.layers.0.mlp.up_proj.weight"
+    rows, columns = llama[name].shape
+    transposed = torch.zeros(columns, 2 * rows).t()[::2]
+    tpload.load_into({name: transposed}, file.parent, strict=False, verify=True)
+    assert_same_bits(transposed.contiguous(), llama[name].float(), name)
+    with pytest.raises(tpload.Error, match=f"{NORM}' does not have its recorded digest"):
+        tpload.load_into({NORM: llama[NORM].clone()}, file.parent, strict=False, verify=True)
+
+
+@pytest.mark.parametrize("source", ["whole", "without weights", "gone"])
+def test_save_takes_changed_values_whatever_became_of_the_source(folder, llama, tmp_path, source):
+    saved = reshard(folder, tmp_path / "saved")
+    weights = tpload.load(saved, device="cpu")
+    weights[NORM].fill_(3)
+    if source == "gone":
+        shutil.rmtree(saved)
+    elif source == "without weights":
+        next(saved.glob("*.safetensors")).unlink()
+    tpload.save(weights, tmp_path / "again")
+    again = tpload.load(tmp_path / "again", device="cpu", verify=True)
+    assert_same_bits(again[NORM], torch.full_like(llama[NORM], 3), NORM)
 
 
 def test_a_tie_that_is_stored_twice_must_agree(tmp_path):

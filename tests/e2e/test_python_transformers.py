@@ -96,6 +96,27 @@ def test_protected_modules_stay_in_fp32(folder, architecture, built_in):
     assert_same_model(model, expected)
 
 
+@pytest.mark.parametrize("device_map", [None, {"": "cpu"}], ids=["plain", "mapped"])
+@pytest.mark.parametrize("architecture", [None, "none"])
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"dtype_of": {"wo": torch.float16}}, torch.float16),
+        ({"keep_stored": ["wo"]}, torch.float16),
+    ],
+    ids=["the model's list", "dtype_of", "keep_stored"],
+)
+def test_dtype_options_come_before_a_models_lists(folder, options, dtype, architecture, device_map):
+    write_model(folder, t5_config()).half().save_pretrained(folder)
+    model = build_on_meta(t5_config(), dtype=torch.float16)
+    given = options | {"model": architecture, "device_map": device_map, "device": "cpu"}
+    tpload.load_into(model, folder, **given)
+    stored = load_file(folder / "model.safetensors")
+    expected = {name: t.to(dtype) if ".wo." in name else t for name, t in stored.items()}
+    assert_ranks_hold([{name: model.state_dict()[name] for name in stored}], [expected])
+
+
 @pytest.mark.parametrize("change", [0, 1], ids=["equal", "different"])
 def test_a_tie_holds_unless_its_members_differ(folder, change):
     config = CONFIGS["tied llama"]

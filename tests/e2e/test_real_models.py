@@ -46,5 +46,7 @@ def test_smollm2_saved_unevenly_on_2_ranks_is_exchanged_among_3(load, tmp_path, 
     saved = reshard(folder, tmp_path / "tp2", "--tp", 2, "--uneven")
     loaded = load(saved, "--exchange", "always", "--verify", ranks=3, device=device)
     assert loaded.report["transport"] == device.transport
-    model = SimpleNamespace(heads=config["num_attention_heads"], kv_heads=config["num_key_value_heads"])
+    model = SimpleNamespace(
+        heads=config["num_attention_heads"], kv_heads=config["num_key_value_heads"]
+    )
     assert_ranks_hold(loaded.ranks, slices(weights, model, 3))

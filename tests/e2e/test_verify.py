@@ -125,6 +125,13 @@ def test_save_never_passes_damage_on(saved, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_reshard_finds_damage_under_an_overlay(saved, tmp_path):
+    path = rank_file(saved, 1)
+    flip_bit(path, data_ranges(path)[DOWN][0])
+    overlay = write_safetensors(tmp_path / "top", {"model.norm.weight": torch.ones(Llama().hidden)})
+    run("reshard", saved, tmp_path / "out", "--overlay", overlay).failed(1, path, "digest")
+
+
 @pytest.mark.parametrize(
     "options",
     [

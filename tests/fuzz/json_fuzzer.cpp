@@ -48,9 +48,7 @@ void read_as_expression(const std::string& text) {
 
 void read_as_device_map(const std::string& text) {
   LocalStorage storage;
-  Options options;
-  options.device_map = '{' + text;  // Anything else would name a file.
-  read_map_request(storage, options).stages_named();
+  read_map_request(storage, '{' + text, {}, 0).stages_named();  // Anything else would name a file.
 }
 
 }  // namespace

@@ -7,7 +7,8 @@
 #include <thread>
 
 #include "crowd.h"
-#include "load/loader.h"
+#include "load/pipeline.h"
+#include "load/settings.h"
 
 namespace tpload {
 namespace {
@@ -33,7 +34,7 @@ std::string measure_set_up(const std::string& folder, int ranks, int ranks_per_n
     Job job(std::make_unique<CrowdPeers>(boxes, rank), kTimeout, {});
     try {
       job.run([&] {
-        const Loader loader(job, cat(folder, '/', rank / ranks_per_node), options);
+        const Pipeline pipeline(job, cat(folder, '/', rank / ranks_per_node), options);
         costs[rank] = read_meter();
       });
     } catch (const Error& error) {
@@ -51,19 +52,18 @@ std::string measure_set_up(const std::string& folder, int ranks, int ranks_per_n
 
 /// Placing and planning need no other rank. These are the last one's, for a GPU.
 std::string measure_planning(const std::string& path, const Mesh& mesh, bool expert_parallel) {
-  Options options;
-  options.expert_parallel = expert_parallel;
+  PlaceRequest request{{mesh.tp, mesh.pp, mesh.dp}, {.expert_parallel = expert_parallel}};
   LocalStorage storage;
-  const Checkpoint checkpoint = open_checkpoint(storage, path, options);
+  const Checkpoint checkpoint = open_checkpoint(storage, path, {});
 
   start_meter();
-  const Placement placement = place(checkpoint, mesh, options);
+  const Placement placement = place(checkpoint, request, mesh.size());
   const Cost placing = read_meter();
 
   start_meter();
   const std::vector<Pass> passes = passes_of(placement);
-  const PlanRequest blank =
-      blank_request(options, mesh, std::vector<FileTraits>(checkpoint.files.size()), false);
+  const PlanRequest blank = blank_request(move_settings({}), mesh,
+                                          std::vector<FileTraits>(checkpoint.files.size()), false);
   const Plan plan =
       make_plan(passes.front().request(blank, checkpoint, placement), mesh.size() - 1);
   const Cost planning = read_meter();

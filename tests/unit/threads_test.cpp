@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "load/loader.h"
+#include "load/pipeline.h"
 #include "scratch_folder.h"
 #include "thread_ranks.h"
 
@@ -78,9 +78,9 @@ class ThreadedLoad : public testing::Test {
     const int axis = stored->split_axis;
     Box part = Box::whole(stored->shape);
     if (axis >= 0) part = part.with(axis, dealt(stored->shape[axis], tp, tp_index));
-    ASSERT_EQ(held.type.shape, part.shape) << name;
-    const bool wide = held.type.dtype == DType::float32;
-    const auto* halves = reinterpret_cast<const std::uint16_t*>(held.allocation.data);
+    ASSERT_EQ(held.memory.view.box.shape, part.shape) << name;
+    const bool wide = held.memory.view.dtype == DType::float32;
+    const auto* halves = reinterpret_cast<const std::uint16_t*>(held.memory.data());
     const int last = part.ndim() - 1;
     const int64_t columns = part.shape[last];
     const auto weight = static_cast<std::size_t>(stored - weights.begin());
@@ -100,15 +100,15 @@ class ThreadedLoad : public testing::Test {
     std::atomic<int64_t> sent = 0;
     std::atomic<std::size_t> checked = 0;
     const auto errors = run_thread_ranks(ranks, 300, [&](Job& job) {
-      Loader loader(job, folder.path(), options);
-      loader.load();
-      sent += loader.report().ranks[job.rank()].bytes_sent;
-      for (const HeldTensor& held : loader.held()) {
-        EXPECT_EQ(held.type.dtype, dtype_from_name(options.dtype));
-        expect_slice(loader.checkpoint().tensors[held.index].name, held, *options.tp,
+      Pipeline pipeline(job, folder.path(), options);
+      pipeline.run();
+      sent += pipeline.report().ranks[job.rank()].bytes_sent;
+      for (const HeldTensor& held : pipeline.held()) {
+        EXPECT_EQ(held.memory.view.dtype, dtype_from_name(options.dtype));
+        expect_slice(pipeline.checkpoint().tensors[held.index].name, held, *options.tp,
                      job.rank() % *options.tp);
       }
-      checked += loader.held().size();
+      checked += pipeline.held().size();
     });
     EXPECT_THAT(errors, Each(""));
     EXPECT_EQ(checked, weights.size() * ranks / options.pp.value_or(1));
@@ -146,7 +146,7 @@ TEST_F(ThreadedLoad, StagesReadTheirOwnParts) {
 
 TEST_F(ThreadedLoad, ACastThatOverflowsEndsEveryRank) {
   options.dtype = "fp16";
-  const auto load = [&](Job& job) { Loader(job, folder.path(), options).load(); };
+  const auto load = [&](Job& job) { Pipeline(job, folder.path(), options).run(); };
   EXPECT_THAT(run_thread_ranks(4, 300, load), Each(HasSubstr("float16")));
 }
 
@@ -168,10 +168,10 @@ TEST_F(ThreadedLoad, AFileThatChangesBetweenTwoParsesIsRefused) {
 
 TEST_F(ThreadedLoad, AFileCutShortEndsEveryRank) {
   const auto errors = run_thread_ranks(2, 300, [&](Job& job) {
-    Loader loader(job, folder.path(), options);
+    Pipeline pipeline(job, folder.path(), options);
     if (job.rank() == 0) std::filesystem::resize_file(file, 2 * kMiB);
     job.barrier();
-    loader.load();
+    pipeline.run();
   });
   EXPECT_THAT(errors, Each(HasSubstr("model.safetensors")));
 }

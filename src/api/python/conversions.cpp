@@ -38,6 +38,8 @@ Slot to_slot(const std::string& name, const py::handle& given) {
   if (const py::object region = given.attr("region"); !region.is_none())
     slot.region = to_region(region);
   slot.tie = given.attr("tie").cast<std::optional<int>>();
+  slot.keep_fp32 = given.attr("keep_fp32").cast<bool>();
+  slot.keep_fp32_strict = given.attr("keep_fp32_strict").cast<bool>();
   return slot;
 }
 
@@ -94,11 +96,21 @@ std::vector<Slot> to_slots(const py::handle& slots) {
 }
 
 Recipient to_recipient(const py::handle& recipient) {
-  return {to_slots(recipient.attr("slots")), recipient.attr("strict").cast<bool>(),
+  const SharedObject shared = share(py::reinterpret_borrow<py::object>(recipient));
+  const auto ignores = [shared](const std::string& name) {
+    return in_python([&] { return shared->attr("ignores")(name).cast<bool>(); });
+  };
+  const auto allocate = [shared](std::size_t slot, DType dtype, int gpu) {
+    return reinterpret_cast<std::byte*>(in_python([&] {
+      return shared->attr("allocate")(slot, info(dtype).name, gpu).cast<std::uintptr_t>();
+    }));
+  };
+  return {to_slots(recipient.attr("slots")),
+          recipient.attr("strict").cast<bool>(),
           recipient.attr("base_prefix").cast<std::string>(),
-          [ignores = share(recipient.attr("ignores"))](const std::string& name) {
-            return in_python([&] { return (*ignores)(name).cast<bool>(); });
-          }};
+          ignores,
+          allocate,
+          shared};
 }
 
 py::tuple to_python(const OwnedTensor& tensor) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "api/fill.h"
 #include "api/python/calls.h"
 #include "api/weights.h"
 

@@ -5,16 +5,15 @@
 
 #include <atomic>
 
-#include "api/mapped.h"
 #include "api/python/caller.h"
 #include "api/python/conversions.h"
 #include "api/python/group_peers.h"
 #include "formats/checkpoint_path.h"
 #include "job/launcher.h"
 #include "job/runtimes.h"
-#include "load/agreement.h"
 #include "load/inspection.h"
 #include "load/option_table.h"
+#include "load/settings.h"
 
 namespace tpload {
 namespace {
@@ -55,27 +54,14 @@ void end_mpi() {
 }
 
 Loaded load(Job& job, const std::string& path, const Settings& settings) {
-  const Options options = to_options(settings);
-  Loader loader(job, path, options, {}, python_caller());
-  return load_weights(loader);
+  return load_weights(job, path, to_options(settings), python_caller());
 }
 
-Filled fill_slots(Job& job, const std::string& path, const Settings& settings,
-                  const py::object& recipient, const py::object& allocate) {
-  FillRequest request{
-      .recipient = to_recipient(recipient), .owner = share(allocate), .caller = python_caller()};
-  request.allocate = [&](std::size_t slot, DType dtype, int gpu) {
-    return reinterpret_cast<std::byte*>(
-        in_python([&] { return allocate(slot, info(dtype).name, gpu).cast<std::uintptr_t>(); }));
-  };
-  return without_gil([&] { return fill(job, path, to_options(settings), std::move(request)); });
-}
-
-Mapped load_with_map(Job& job, const std::string& path, const Settings& settings,
-                     const py::object& recipient) {
+Filled fill(Job& job, const std::string& path, const Settings& settings,
+            const py::object& recipient) {
   const Recipient model = to_recipient(recipient);
   return without_gil(
-      [&] { return load_mapped(job, path, to_options(settings), model, python_caller()); });
+      [&] { return fill_recipient(job, path, to_options(settings), model, python_caller()); });
 }
 
 void save(Job& job, const Origin& origin, const py::object& slots, const std::string& folder,
@@ -93,7 +79,7 @@ std::string plan_json(const std::string& path, const Settings& settings) {
 std::string inspect_json(const std::string& path, const Settings& settings) {
   LocalStorage storage;
   return inspection_json(
-      open_checkpoint(storage, resolve_checkpoint_path(path), to_options(settings)));
+      open_checkpoint(storage, resolve_checkpoint_path(path), open_settings(to_options(settings))));
 }
 
 std::map<std::string_view, bool> repeatable_by_option() {
@@ -109,6 +95,14 @@ py::list take_tensors(Loaded& loaded) {
   return tensors;
 }
 
+py::list fillings_of(const Filled& filled) {
+  py::list fillings;
+  for (const auto& filling : filled.fillings)
+    fillings.append(filling ? py::make_tuple(filling->first, info(filling->second).name)
+                            : py::object(py::none()));
+  return fillings;
+}
+
 void define_results(py::module_& module) {
   py::class_<Origin, std::shared_ptr<Origin>>(module, "Origin");  // NOLINT(bugprone-unused-raii)
   py::class_<Loaded>(module, "Loaded")
@@ -118,14 +112,10 @@ void define_results(py::module_& module) {
       .def_property_readonly("origin", [](const Loaded& self) {
         return std::const_pointer_cast<Origin>(self.origin);
       });
-  py::class_<Mapped>(module, "Mapped")
-      .def_readonly("loaded", &Mapped::loaded)
-      .def_readonly("sources", &Mapped::sources)
-      .def_readonly("missing", &Mapped::missing)
-      .def_readonly("unexpected", &Mapped::unexpected);
   py::class_<Filled>(module, "Filled")
       .def_property_readonly("report", [](const Filled& self) { return to_json(self.report); })
-      .def_readonly("leaders", &Filled::leaders)
+      .def_property_readonly("fillings", fillings_of)
+      .def_readonly("device_map", &Filled::device_map)
       .def_readonly("missing", &Filled::missing)
       .def_readonly("unexpected", &Filled::unexpected);
 }
@@ -148,10 +138,8 @@ void define_module(py::module_& module) {
   module.attr("REPEATABLE") = repeatable_by_option();
   define_results(module);
   py::class_<Job>(module, "Job")
-      .def("require_same_call", require_same_call, WithoutGil())
       .def("load", load, WithoutGil())
-      .def("fill", fill_slots)
-      .def("load_mapped", load_with_map)
+      .def("fill", fill)
       .def("save", save);
   module.def("run", run);
   module.def("end_mpi", end_mpi, WithoutGil());

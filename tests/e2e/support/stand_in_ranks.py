@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import torch_cuda
 
+import torch_cuda
 import tpload
 from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_hf, write_safetensors
@@ -171,11 +171,32 @@ def no_large_block_is_taken_that_torch_would_not_cut_up(scratch, rank):
 
 
 @check
-def strided_tensors_are_filled_and_cast(scratch, rank):
+def strided_tensors_are_filled_cast_and_verified(scratch, rank):
     targets = {name: torch.zeros(1024, 1024, dtype=torch.bfloat16).cuda().t() for name in LARGE}
-    tpload.load_into(targets, scratch / "large", tp=1, dp=4, exchange="always")
+    tpload.load_into(targets, scratch / "large", tp=1, dp=4, exchange="always", verify=True)
     for name, tensor in targets.items():
         assert_same_bits(tensor.cpu().contiguous(), LARGE[name].bfloat16(), name)
+
+
+@check
+def tensors_on_the_host_and_on_two_gpus_are_filled_and_verified(scratch, rank):
+    devices = [f"cuda:{rank}", "cpu", f"cuda:{rank if rank == 0 else 4 + rank}", "cpu"]
+    targets = {
+        name: torch.zeros(1024, 1024, device=on) for name, on in zip(LARGE, devices, strict=True)
+    }
+    tpload.load_into(targets, scratch / "large", tp=1, dp=4, verify=True)
+    assert_ranks_hold([{name: tensor.cpu() for name, tensor in targets.items()}], [LARGE])
+
+
+@check
+def a_meta_model_is_made_on_the_gpu_unless_it_cannot_fit(scratch, rank):
+    model = torch.nn.Module()
+    model.large = torch.nn.ParameterList(torch.empty(1024, 1024, device="meta") for _ in LARGE)
+    with pytest.raises(tpload.RequestError, match="does not fit: stage 0 needs 16"):
+        tpload.load_into(model, scratch / "large", reserve="1TiB")
+    tpload.load_into(model, scratch / "large")
+    assert torch.cuda.current_device() == model.large[0].device.index
+    assert_ranks_hold([{name: t.detach().cpu() for name, t in model.named_parameters()}], [LARGE])
 
 
 @check
