@@ -4,9 +4,7 @@ add_sources(tpload_core
   expression.cpp
   layout_spec.cpp
   model.cpp
-  module_reader.cpp
   names.cpp
   sizes.cpp
-  spec_fields.cpp
   split.cpp
 )

@@ -7,10 +7,8 @@
 namespace tpload {
 namespace {
 
-const SortedJson& absent_value() {
-  static const SortedJson absent;
-  return absent;
-}
+/// Its address tells it from a null in the file.
+const SortedJson absent_value;
 
 }  // namespace
 
@@ -28,13 +26,13 @@ const SortedJson& ModelConfig::find(std::string_view key) const {
   const SortedJson* value = json_.get();
   for (const std::string& component : split_text(key, '.')) {
     const auto found = value->find(component);
-    if (found == value->end()) return absent_value();
+    if (found == value->end()) return absent_value;
     value = &*found;
   }
   return *value;
 }
 
-bool ModelConfig::has(std::string_view key) const { return &find(key) != &absent_value(); }
+bool ModelConfig::has(std::string_view key) const { return &find(key) != &absent_value; }
 
 std::string ModelConfig::model_type() const {
   if (find("model_type").is_string()) return find("model_type");

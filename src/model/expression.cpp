@@ -15,17 +15,9 @@ using Value = SortedJson;
 constexpr std::array<std::array<std::string_view, 6>, 6> kOperators{
     {{"??"}, {"||"}, {"&&"}, {"==", "!=", "<=", ">=", "<", ">"}, {"+", "-"}, {"*", "/", "%"}}};
 
-/// Names, with their numbers of arguments.
-constexpr std::array<std::pair<std::string_view, std::size_t>, 10> kFunctions{{{"if", 3},
-                                                                               {"floor", 1},
-                                                                               {"ceil", 1},
-                                                                               {"round_up", 2},
-                                                                               {"has", 2},
-                                                                               {"length", 1},
-                                                                               {"first", 1},
-                                                                               {"last", 1},
-                                                                               {"rows", 1},
-                                                                               {"stored", 1}}};
+/// Those of one argument, of two, and of three.
+constexpr std::array<std::array<std::string_view, 7>, 3> kFunctions{
+    {{"floor", "ceil", "length", "first", "last", "rows", "stored"}, {"round_up", "has"}, {"if"}}};
 
 double as_number(const Value& value) {
   if (value.is_boolean()) return value.get<bool>() ? 1 : 0;
@@ -132,8 +124,8 @@ class Evaluator {
       given.push_back(binary(0));
     } while (accept(","));
     require(")");
-    if (std::ranges::count(kFunctions,
-                           std::pair<std::string_view, std::size_t>(function, given.size())) == 0) {
+    if (given.size() > kFunctions.size() ||
+        std::ranges::count(kFunctions[given.size() - 1], function) == 0) {
       throw failure("there is no function ", in_quotes(function), " of ",
                     counted(std::ssize(given), "argument"));
     }

@@ -2,7 +2,8 @@
 
 #include <set>
 
-#include "model/spec_fields.h"
+#include "core/json.h"
+#include "core/text.h"
 
 namespace tpload {
 namespace {
@@ -15,7 +16,7 @@ std::set<std::string> placeholders_of(const NamePattern& pattern) {
   return all;
 }
 
-LayoutSpec::Entry read_layout_entry(const std::string& name, const SpecField& field) {
+LayoutSpec::Entry read_layout_entry(const std::string& name, const JsonField<Json>& field) {
   LayoutSpec::Entry entry{NamePattern(name)};
   if (field.raw().is_string()) {
     entry.sources.emplace_back(field.text());
@@ -64,7 +65,7 @@ LayoutSpec LayoutSpec::under(const std::string& prefix) const {
   return moved;
 }
 
-void read_layouts(const SpecField& field, LayoutSpecs& layouts) {
+void read_layouts(const JsonField<Json>& field, LayoutSpecs& layouts) {
   for (const auto& [name, given] : field.members()) {
     if (name == "hf" || name == "native") given.reject("that layout cannot be redefined");
     if (given.raw().is_null()) {
