@@ -5,7 +5,6 @@ add_sources(tpload_core
   copies.cpp
   join.cpp
   layout.cpp
-  layout_sources.cpp
   layout_tensor.cpp
   overlay.cpp
   quantization.cpp

@@ -82,9 +82,8 @@ class Binder {
       const StoredTensor& stored = *groups_[group].front().tensor;
       const auto found = finder_->find_weight_of(stored.name);
       if (!found) continue;
-      Dims shape;
-      for (int axis = finder_->is_stacked(found->first) ? 1 : 0; axis < stored.shape.size(); ++axis)
-        shape.push_back(stored.shape[axis]);
+      const bool stacked = finder_->is_stacked(found->first);
+      const Dims shape = stacked ? without_first(stored.shape) : stored.shape;
       for (const int weight : finder_->model_rules(found->first))
         companions.push_back({weight, found->second, shape});
     }

@@ -10,7 +10,7 @@ CanonicalMap::CanonicalMap(const Checkpoint& checkpoint) {
                                                         has_ordered_groups(checkpoint.config))
                                          : Layout();
   const auto add = [&](std::string name, const Dims& shape) {
-    tensors_.push_back({std::move(name), shape});
+    tensors_.push_back({std::move(name), shape, positions_.size() - 1});
     return Piece{static_cast<int>(tensors_.size()) - 1,
                  View::dense(Box::whole(shape), DType::uint8)};
   };

@@ -13,6 +13,7 @@ class CanonicalMap {
   struct Tensor {
     std::string name;
     Dims shape;
+    std::size_t holder = 0;  ///< The checkpoint's tensor that it lies in.
   };
 
   /// `part` is some of the memory. `positions` has its shape, and an offset and strides that count

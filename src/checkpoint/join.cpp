@@ -1,6 +1,7 @@
 #include "checkpoint/join.h"
 
 #include "core/errors.h"
+#include "core/lists.h"
 
 namespace tpload {
 namespace {
@@ -114,8 +115,7 @@ class Joiner {
   }
 
   Error mismatch() const {
-    std::vector<Dims> shapes;
-    for (const ShardSlice& each : slices_) shapes.push_back(each.tensor->shape);
+    const auto shapes = transformed(slices_, [](ShardSlice each) { return each.tensor->shape; });
     const std::string source =
         catalog_.config_path.empty() ? "the architecture" : name_of(catalog_.config_path);
     const bool maybe_sharded = catalog_.format != "safetensors" && catalog_.format != "torch";

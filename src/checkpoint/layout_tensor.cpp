@@ -32,20 +32,17 @@ void require_whole_heads(const Piece& piece, const Box& part, int64_t head_rows,
 }
 
 /// `piece` over `box` alone, and with its rows in pairs or in halves as seen from the other order.
-Piece cut_and_shuffled(const Piece& piece, const Box& box, int64_t rotary_rows,
+Piece cut_and_shuffled(const LayoutTensor& tensor, const Piece& piece, const Box& box,
                        RowShuffle::Stored order) {
   require_whole_heads(piece, box, piece.shuffle.head_rows, piece.view.box.origin[0]);
-  require_whole_heads(piece, box, rotary_rows, 0);
+  require_whole_heads(piece, box, tensor.rotary_rows, 0);
   Piece cut{piece.file, piece.view.narrowed(box), piece.shuffle};
   // The two shuffles undo each other.
-  if (rotary_rows > 0) cut.shuffle = piece.shuffle ? RowShuffle() : RowShuffle{order, rotary_rows};
-  return cut;
-}
-
-void require_rows_first(const LayoutTensor& tensor, const Piece& piece) {
-  if (piece.shuffle && (tensor.transposed || tensor.stacked)) {
+  if (tensor.rotary_rows > 0)
+    cut.shuffle = piece.shuffle ? RowShuffle() : RowShuffle{order, tensor.rotary_rows};
+  if (cut.shuffle && (tensor.transposed || tensor.stacked))
     throw refusal("its rows are reordered and also moved to another axis; go through --layout hf");
-  }
+  return cut;
 }
 
 }  // namespace
@@ -58,8 +55,7 @@ Dims LayoutTensor::oriented(const Dims& dims, int64_t on_new_axis) const {
 std::optional<Piece> LayoutTensor::from_source(const Part& part, const Piece& piece) const {
   const auto common = intersect(piece.view.box, part.box);
   if (!common) return std::nullopt;
-  Piece moved = cut_and_shuffled(piece, *common, rotary_rows, RowShuffle::Stored::in_halves);
-  require_rows_first(*this, moved);
+  Piece moved = cut_and_shuffled(*this, piece, *common, RowShuffle::Stored::in_halves);
   View& view = moved.view;
   view.box = {translated(oriented(common->origin, 0), oriented(part.box.origin, 0), part.at),
               oriented(common->shape, 1)};
@@ -70,8 +66,7 @@ std::optional<Piece> LayoutTensor::from_source(const Part& part, const Piece& pi
 std::optional<Piece> LayoutTensor::to_source(const Part& part, const Piece& piece) const {
   const auto common = intersect(piece.view.box, {part.at, oriented(part.box.shape, 1)});
   if (!common) return std::nullopt;
-  Piece moved = cut_and_shuffled(piece, *common, rotary_rows, RowShuffle::Stored::in_pairs);
-  require_rows_first(*this, moved);
+  Piece moved = cut_and_shuffled(*this, piece, *common, RowShuffle::Stored::in_pairs);
   View& view = moved.view;
   view.box = {
       translated(unoriented(*this, common->origin), unoriented(*this, part.at), part.box.origin),

@@ -2,6 +2,7 @@
 
 #include "checkpoint/quantization.h"
 #include "core/errors.h"
+#include "core/lists.h"
 
 namespace tpload {
 namespace {
@@ -89,10 +90,7 @@ int RuleFinder::model_rule(int rule) const {
 
 std::vector<int> RuleFinder::model_rules(int rule) const {
   if (!layout_) return {rule};
-  const std::vector<LayoutTensor::Part>& parts = layout_->tensors[rule].parts;
-  std::vector<int> sources(parts.size());
-  std::ranges::transform(parts, sources.begin(), &LayoutTensor::Part::source);
-  return sources;
+  return transformed(layout_->tensors[rule].parts, &LayoutTensor::Part::source);
 }
 
 int RuleFinder::find(const std::string& stored) const {

@@ -14,7 +14,7 @@ Catalog promised_catalog(const Model& model, DType dtype) {
   std::vector<StoredTensor>& tensors = catalog.shards.emplace_back();
   int64_t& end = catalog.files.front().size;
   for (const ModelTensor& tensor : model.tensors) {
-    if (!tensor.expected || tensor.computed || tensor.tied_to >= 0) continue;
+    if (!tensor.is_required()) continue;
     const View view = View::dense(Box::whole(tensor.shape), dtype, end);
     tensors.push_back({tensor.name, dtype, tensor.shape, {{0, view}}});
     end = checked_add(end, view.bytes());

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "formats/saved.h"
 #include "formats/weight_files.h"
 #include "job/job_storage.h"
@@ -61,37 +62,21 @@ std::vector<std::pair<std::string, std::string>> TensorDigests::combine(Job& job
   return named;
 }
 
-/// For each Hugging Face tensor, the checkpoint's tensor that holds it.
-std::vector<std::size_t> TensorDigests::holders() const {
-  std::vector<std::size_t> holders(map_.tensors().size());
-  for (std::size_t i = 0; i < checkpoint_.tensors.size(); ++i) {
-    const Memory nowhere{nullptr,
-                         View::dense(Box::whole(checkpoint_.tensors[i].shape), DType::uint8)};
-    map_.for_each_part(i, nowhere, [&](std::size_t canonical, const Memory&, const View&) {
-      holders[canonical] = i;
-    });
-  }
-  return holders;
-}
-
 DigestCheck TensorDigests::check(Job& job,
                                  const std::function<bool(std::size_t)>& was_added) const {
   DigestCheck check;
   std::map<std::string, std::string> unmet = checkpoint_.recorded_digests;
   const std::vector<DigestSum> found = sums_.of_job(job);
-  std::vector<std::size_t> holder_of;
   for (std::size_t i = 0; i < found.size(); ++i) {
-    const auto& [name, shape] = map_.tensors()[i];
+    const auto& [name, shape, holder] = map_.tensors()[i];
     const auto recorded = unmet.extract(name);
     if (!recorded) continue;
     ++check.checked;
     const Digest expected = std::stoull(recorded.mapped(), nullptr, 16);
     if (found[i].digest == expected * found[i].times(shape.product())) continue;
-    if (holder_of.empty()) holder_of = holders();
-    if (was_added && !was_added(holder_of[i])) continue;
-    const LogicalTensor& tensor = checkpoint_.tensors[holder_of[i]];
-    check.mismatches.push_back(
-        {name, holder_of[i], files_holding(tensor, Box::whole(tensor.shape))});
+    if (was_added && !was_added(holder)) continue;
+    const LogicalTensor& tensor = checkpoint_.tensors[holder];
+    check.mismatches.push_back({name, holder, files_holding(tensor, Box::whole(tensor.shape))});
   }
   narrow_blame(job, checkpoint_, check.mismatches);
   // A fused layout keeps one copy of what its parts have in common, such as a group index.
@@ -146,10 +131,8 @@ void require_whole_files(Job& job, const Checkpoint& checkpoint) {
 }
 
 std::string file_list(const Checkpoint& checkpoint, const std::vector<int>& files) {
-  std::vector<std::string> paths;
-  paths.reserve(files.size());
-  for (const int file : files) paths.push_back(printable(checkpoint.files[file].path));
-  return join(paths, ", ", 4);
+  const auto path = [&](int file) { return printable(checkpoint.files[file].path); };
+  return join(transformed(files, path), ", ", 4);
 }
 
 std::vector<int> files_holding(const LogicalTensor& tensor, const Box& box) {

@@ -38,8 +38,6 @@ class TensorDigests {
   DigestCheck check(Job& job, const std::function<bool(std::size_t tensor)>& was_added = {}) const;
 
  private:
-  std::vector<std::size_t> holders() const;
-
   const Checkpoint& checkpoint_;
   CanonicalMap map_;
   DigestSums sums_;
