@@ -9,12 +9,9 @@ add_sources(tpload_command
   load.cpp
   main.cpp
   plan.cpp
-  plan_estimate.cpp
   reporting.cpp
   reshard.cpp
   settings.cpp
-  stopped_ranks.cpp
-  table.cpp
   verify.cpp
   watchdog.cpp
 )

@@ -2,12 +2,13 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <iostream>
 
 #include "core/byte_size.h"
-#include "core/text.h"
+#include "core/errors.h"
 #include "job/launcher.h"
 
 namespace tpload {
@@ -23,6 +24,33 @@ void print_line(std::string_view kind, const std::string& message) {
 }
 
 }  // namespace
+
+std::string format_table(const Table& rows) {
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      widths[column] = std::max(widths[column], row[column].size());
+    }
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    std::string line;
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      line += row[column] + std::string(widths[column] - row[column].size() + 2, ' ');
+    }
+    text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
+  }
+  return text;
+}
+
+void print_result(const std::string& text) {
+  if (!(std::cout << text << std::flush)) throw failure("cannot write to standard output");
+}
+
+std::string first_of_errors(const std::string& first, std::size_t count) {
+  return count > 1 ? cat(first, " (and ", count - 1, " more)") : first;
+}
 
 bool wants_progress_bar(ShowProgress choice) {
   if (choice != ShowProgress::automatic) return choice == ShowProgress::always;

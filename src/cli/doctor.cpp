@@ -1,13 +1,9 @@
-#include <array>
-#include <iostream>
-
 #include "cli/console.h"
 #include "cli/subcommand.h"
-#include "cli/table.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
 #include "core/json.h"
-#include "doctor/examine.h"
+#include "doctor/checkup.h"
 
 namespace tpload {
 namespace {
@@ -100,8 +96,7 @@ std::string checkup_json(const Checkup& checkup) {
 
 void print_checkup(const Command& command, const Job& job, const Checkup& checkup) {
   if (job.rank() != 0 || checkup.ranks.empty()) return;
-  std::cout << (command.flag("json") ? checkup_json(checkup) : checkup_text(checkup));
-  if (!std::cout.flush()) throw failure("cannot write to standard output");
+  print_result(command.flag("json") ? checkup_json(checkup) : checkup_text(checkup));
 }
 
 void run_doctor(const Command& command, Job& job) {
@@ -117,13 +112,7 @@ void run_doctor(const Command& command, Job& job) {
   print_checkup(command, job, checkup);
   job.barrier();
   if (checkup.errors.empty()) return;
-  throw failure(checkup.errors.front(), checkup.errors.size() > 1
-                                            ? cat(" (and ", checkup.errors.size() - 1, " more)")
-                                            : "");
-}
-
-bool doctor_takes(const OptionSpec& option) {
-  return std::ranges::count(std::array{"model", "device", "gpu", "timeout"}, option.name) > 0;
+  throw failure(first_of_errors(checkup.errors.front(), checkup.errors.size()));
 }
 
 }  // namespace
@@ -133,7 +122,7 @@ Subcommand doctor_subcommand() {
           .purpose = "Check each rank's GPU, storage and network, and mark the odd one out",
           .examples = "  srun --mpi=pmix -N 2 --ntasks-per-node 8 tpload doctor Llama-3.1-70B/\n",
           .needs_checkpoint = false,
-          .takes = doctor_takes,
+          .takes = only({"model", "device", "gpu", "timeout"}),
           .own_options = {{"json", "", "Print JSON"}},
           .default_timeout = 60,
           .run_in_job = run_doctor};

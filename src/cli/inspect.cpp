@@ -1,9 +1,10 @@
 #include <iostream>
 #include <map>
 
+#include "cli/console.h"
 #include "cli/subcommand.h"
-#include "cli/table.h"
 #include "core/byte_size.h"
+#include "core/lists.h"
 #include "core/text.h"
 #include "formats/checkpoint_path.h"
 #include "load/inspection.h"
@@ -25,24 +26,21 @@ std::string without_numbers(const std::string& name) {
 std::string split_summary(const LogicalTensor& tensor) {
   if (tensor.rule < 0) return "no rule";
   if (!tensor.split) return "whole";
-  std::vector<std::string> sections;
-  for (const Split& section : tensor.split->sections) sections.push_back(printable(section.name));
-  return cat("axis ", tensor.split->axis, ": ", join(sections, " | "));
+  const auto sections = transformed(tensor.split->sections, &Split::name);
+  return cat("axis ", tensor.split->axis, ": ", printable(join(sections, " | ")));
 }
 
 Table tensor_table(const Checkpoint& checkpoint) {
   Table table{{"tensor", "count", "dtype", "shape", "split", ""}};
   std::map<std::vector<std::string>, std::pair<std::size_t, int>> row_and_count;
   for (const LogicalTensor& tensor : checkpoint.tensors) {
-    std::vector<std::string> ties;
-    ties.reserve(tensor.ties.size());
-    for (const auto& tie : tensor.ties) ties.push_back(printable(tie.name));
+    const auto ties = transformed(tensor.ties, &LogicalTensor::Tie::name);
     const std::vector<std::string> row{printable(without_numbers(tensor.name)),
                                        "",
                                        cat(tensor.dtype),
                                        cat(tensor.shape),
                                        split_summary(tensor),
-                                       ties.empty() ? "" : "tied to " + join(ties)};
+                                       ties.empty() ? "" : "tied to " + printable(join(ties))};
     auto& [index, count] = row_and_count.try_emplace(row, table.size(), 0).first->second;
     if (count++ == 0) table.push_back(row);
     table[index][0] = count == 1 ? printable(tensor.name) : row[0];
@@ -92,10 +90,7 @@ Subcommand inspect_subcommand() {
           .examples =
               "  tpload inspect Llama-3.1-8B/\n"
               "  tpload inspect openai-community/gpt2 --json\n",
-          .takes =
-              [](const OptionSpec& spec) {
-                return spec.name == "model" || spec.name == "layout" || spec.name == "overlay";
-              },
+          .takes = only({"model", "layout", "overlay"}),
           .own_options = {{"json", "", "Print JSON"}},
           .run_alone = run_inspect};
 }

@@ -1,5 +1,4 @@
 #include <csignal>
-#include <iostream>
 
 #include "cli/console.h"
 #include "cli/subcommand.h"
@@ -78,7 +77,7 @@ int run_command(int argc, const char* const* argv) {
   }
   if (detect_launcher().rank != 0) return 0;
   if (subcommand != nullptr) subcommand->run_alone(command);
-  if (!(std::cout << command.help << std::flush)) throw failure("cannot write to standard output");
+  print_result(command.help);
   return 0;
 }
 

@@ -2,11 +2,11 @@
 #include <set>
 
 #include "cli/console.h"
-#include "cli/plan_estimate.h"
 #include "cli/subcommand.h"
-#include "cli/table.h"
 #include "core/byte_size.h"
-#include "core/text.h"
+#include "core/errors.h"
+#include "core/lists.h"
+#include "planning/forecast.h"
 #include "planning/plan_json.h"
 
 namespace tpload {
@@ -91,18 +91,14 @@ void add_fused_orders(const Checkpoint& checkpoint, Table& table) {
   const auto& layouts = checkpoint.model->architecture.layouts;
   if (const auto layout = layouts.find(checkpoint.layout); layout != layouts.end()) {
     for (const LayoutSpec::Entry& entry : layout->second.entries) {
-      std::vector<std::string> parts;
-      parts.reserve(entry.sources.size());
-      for (const NamePattern& source : entry.sources) parts.push_back(module_in(source));
-      show(join(entry.name.components(), "."), parts, entry.interleaved);
+      show(join(entry.name.components(), "."), transformed(entry.sources, module_in),
+           entry.interleaved);
     }
   }
   for (const LogicalTensor& tensor : checkpoint.tensors) {
     const auto& split = tensor.rule < 0 ? nullptr : checkpoint.model->tensors[tensor.rule].split;
     if (!split || split->sections.size() < 2) continue;
-    std::vector<std::string> parts;
-    for (const Split& section : split->sections) parts.push_back(section.name);
-    show(tensor.name, parts, false);
+    show(tensor.name, transformed(split->sections, &Split::name), false);
   }
 }
 
@@ -132,6 +128,88 @@ Table plan_summary(const Forecast& forecast, const Options& options) {
   }
   if (checkpoint.model) add_fused_orders(checkpoint, table);
   return table;
+}
+
+struct Cluster {
+  Nodes nodes;
+  Rates rates;
+};
+
+struct RateOption {
+  const char* name;
+  const char* help;
+  const char* label;
+};
+
+/// By resource.
+constexpr std::array<RateOption, kResources> kRateOptions{{
+    {"node-read-rate", "How fast one node reads the files, as in 10GB/s", "one node's reads"},
+    {"total-read-rate", "How fast a shared store serves all nodes together", "all nodes' reads"},
+    {"link-rate", "A node's network in each direction, as in 400Gbit/s", "one node's link"},
+    {"upload-rate", "How fast one rank copies from the host to its GPU", "one GPU's uploads"},
+}};
+
+const RateOption& option_of(Resource resource) {
+  return kRateOptions[static_cast<std::size_t>(resource)];
+}
+
+std::optional<int> stated_count(const Command& command, const std::string& option) {
+  const std::string text = command.text(option);
+  if (text.empty()) return std::nullopt;
+  const int64_t count = parse_integer(text).value_or(0);
+  if (count >= 1 && count <= INT32_MAX) return static_cast<int>(count);
+  throw refusal("--", option, ": ", in_quotes(text), " is not a whole number of at least 1");
+}
+
+std::string format_seconds(double seconds) {
+  return fixed_point(seconds, seconds < 1 ? 3 : seconds < 10 ? 2 : 1) + " s";
+}
+
+std::vector<Subcommand::Option> cluster_options() {
+  std::vector<Subcommand::Option> options{
+      {"ranks-per-node", "N", "Ranks on each node (default: all on one)"},
+      {"nodes-with-files", "N", "Only the first N nodes see the checkpoint (default: all)"}};
+  options.reserve(options.size() + kResources);
+  for (const RateOption& rate : kRateOptions) options.push_back({rate.name, "RATE", rate.help});
+  for (Subcommand::Option& option : options) option.group = "Estimate";
+  return options;
+}
+
+/// Empty if the command has none of those options.
+std::optional<Cluster> stated_cluster(const Command& command) {
+  const auto is_given = [&](const Subcommand::Option& option) {
+    return command.own.contains(option.name);
+  };
+  if (std::ranges::none_of(cluster_options(), is_given)) return std::nullopt;
+  Cluster cluster{
+      {stated_count(command, "ranks-per-node"), stated_count(command, "nodes-with-files")}};
+  for (std::size_t i = 0; i < kResources; ++i) {
+    const std::string text = command.text(kRateOptions[i].name);
+    if (text.empty()) continue;
+    cluster.rates[i] = within(cat("--", kRateOptions[i].name), [&] { return parse_rate(text); });
+  }
+  if (command.own.contains(option_of(Resource::link).name) && !cluster.nodes.ranks_per_node) {
+    throw refusal("--link-rate needs --ranks-per-node, which says what crosses a link");
+  }
+  return cluster;
+}
+
+std::string format_estimate(const Estimate& estimate) {
+  Table table{{"limit", "bytes", "rate", "time"}};
+  for (const Limit& limit : estimate.limits) {
+    const RateOption& option = option_of(limit.resource);
+    table.push_back({option.label, format_byte_size(limit.bytes),
+                     limit.rate ? format_rate(*limit.rate) : cat("no --", option.name),
+                     limit.rate ? format_seconds(limit.seconds().value()) : "-"});
+  }
+  const std::string nodes = counted(std::ssize(estimate.nodes), "node");
+  if (!estimate.seconds) {
+    return cat(format_table(table), "\nNo estimate for ", nodes,
+               ": give the rate of a limit that has bytes.\n");
+  }
+  return cat(format_table(table), "\nEstimate for ", nodes, ": ", format_seconds(*estimate.seconds),
+             " plus set-up. The bottleneck is ", option_of(estimate.bottleneck.value()).label,
+             ".\n");
 }
 
 void run_plan(const Command& command) {

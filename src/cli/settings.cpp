@@ -3,9 +3,9 @@
 #include <array>
 #include <fstream>
 
-#include "cli/subcommand.h"
 #include "core/errors.h"
 #include "core/json.h"
+#include "core/lists.h"
 #include "load/option_table.h"
 
 namespace tpload {
@@ -13,22 +13,14 @@ namespace {
 
 Setting library_setting(const OptionSpec& spec) {
   constexpr std::array kGroups{"Placement", "Device map", "Run"};
-  return {
-      kGroups[static_cast<std::size_t>(spec.group)],
-      std::string(spec.name),
-      std::string(spec.value_name),
-      std::string(spec.help),
-      spec.repeatable,
-      [&spec](Command& command, const std::string& value) { spec.set(command.options, value); }};
+  return {{std::string(spec.name), std::string(spec.value_name), std::string(spec.help),
+           kGroups[static_cast<std::size_t>(spec.group)]},
+          [&spec](Command& command, const std::string& value) { spec.set(command.options, value); },
+          spec.repeatable};
 }
 
 Setting own_setting(const Subcommand::Option& option) {
-  return {option.group,
-          option.name,
-          option.value_name,
-          option.help,
-          false,
-          [&option](Command& command, const std::string& value) {
+  return {option, [&option](Command& command, const std::string& value) {
             if (value.empty()) throw refusal("the value is empty");
             if (option.value_name.empty()) is_on(value);
             command.own[option.name] = value;
@@ -36,11 +28,7 @@ Setting own_setting(const Subcommand::Option& option) {
 }
 
 Setting progress_setting() {
-  return {Subcommand::Option().group,
-          "progress",
-          "auto|always|never",
-          "Draw a progress bar (default: on a terminal)",
-          false,
+  return {{"progress", "auto|always|never", "Draw a progress bar (default: on a terminal)"},
           [](Command& command, const std::string& value) {
             command.progress =
                 static_cast<ShowProgress>(choice_index(value, {"auto", "always", "never"}));
@@ -60,34 +48,27 @@ std::string scalar_text(const JsonField<Json>& field) {
 }
 
 std::vector<std::string> values_in(const JsonField<Json>& field, const Setting& setting) {
-  std::vector<std::string> values;
-  if (setting.repeatable && field.raw().is_array()) {
-    for (const auto& item : field.items()) values.push_back(scalar_text(item));
-  } else if (setting.repeatable && field.raw().is_object()) {
-    for (const auto& [key, item] : field.members()) values.push_back(key + '=' + scalar_text(item));
-  } else {
-    values.push_back(scalar_text(field));
-  }
-  return values;
+  if (!setting.repeatable || !field.raw().is_structured()) return {scalar_text(field)};
+  if (field.raw().is_array()) return transformed(field.items(), scalar_text);
+  return transformed(field.members(), [](const auto& member) {
+    return member.first + '=' + scalar_text(member.second);
+  });
 }
 
 SettingValues parse_config(const std::string& text) {
-  std::map<std::string, Setting> known;
-  std::vector<std::string> names;
-  for (const Subcommand& command : subcommands()) {
-    for (const Setting& setting : settings_of(command)) {
-      known.emplace(setting.name, setting);
-      names.push_back(setting.name);
-    }
-  }
+  std::vector<Setting> known;
+  for (const Subcommand& command : subcommands())
+    std::ranges::move(settings_of(command), std::back_inserter(known));
   const Json json = parse_ordered_json(text);
   SettingValues values;
   for (const auto& [key, field] : JsonField(json).members()) {
     std::string name = key.starts_with("--") ? key.substr(2) : key;
     std::ranges::replace(name, '_', '-');
-    if (!known.contains(name)) field.reject("no such option" + suggest(name, names));
+    const auto setting = std::ranges::find(known, name, &Setting::name);
+    if (setting == known.end())
+      field.reject("no such option" + suggest(name, transformed(known, &Setting::name)));
     if (values.contains(name)) field.reject("is given twice; keep one");
-    if (!field.raw().is_null()) values[name] = values_in(field, known.at(name));
+    if (!field.raw().is_null()) values[name] = values_in(field, *setting);
   }
   return values;
 }

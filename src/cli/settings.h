@@ -5,18 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "cli/command.h"
+#include "cli/subcommand.h"
 
 namespace tpload {
 
 /// An option of one command, whether it comes from a flag or from a --config file.
-struct Setting {
-  std::string group;
-  std::string name;
-  std::string value_name;  ///< Empty for a flag.
-  std::string help;
-  bool repeatable = false;
+struct Setting : Subcommand::Option {
   std::function<void(Command&, const std::string& value)> set;
+  bool repeatable = false;
 };
 
 /// Values as text, by option name.

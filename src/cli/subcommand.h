@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <set>
 #include <span>
 
 #include "cli/command.h"
@@ -29,7 +31,7 @@ struct Subcommand {
   std::string examples;
   bool needs_checkpoint = true;
   std::optional<Argument> second_argument;
-  bool (*takes)(const OptionSpec& option) = nullptr;
+  std::function<bool(const OptionSpec& option)> takes;
   std::vector<Option> own_options;
   double default_timeout = Options().timeout;
 
@@ -37,6 +39,11 @@ struct Subcommand {
   void (*run_alone)(const Command& command) = nullptr;
   void (*run_in_job)(const Command& command, Job& job) = nullptr;
 };
+
+/// For `takes`.
+inline auto only(const std::set<std::string_view>& names) {
+  return [names](const OptionSpec& option) { return names.contains(option.name); };
+}
 
 Subcommand inspect_subcommand();
 Subcommand plan_subcommand();

@@ -1,7 +1,5 @@
 #include "verify/verify.h"
 
-#include <iostream>
-
 #include "cli/console.h"
 #include "cli/subcommand.h"
 #include "core/errors.h"
@@ -58,22 +56,15 @@ void run_verify(const Command& command, Job& job) {
   if (job.rank() == 0) {
     clear_progress();
     for (const Finding& warning : verdict.warnings) print_warning(warning.message);
-    std::cout << (command.flag("json") ? verdict_json(verdict)
-                                       : verdict_text(verdict, !other.empty()));
-    if (!std::cout.flush()) throw failure("cannot write to standard output");
+    print_result(command.flag("json") ? verdict_json(verdict)
+                                      : verdict_text(verdict, !other.empty()));
   }
   job.barrier();
   if (verdict.errors.empty()) return;
-  throw failure(
-      other.empty() ? ""
+  throw failure(other.empty()
+                    ? ""
                     : cat(printable(command.checkpoint), " and ", printable(other), " differ: "),
-      verdict.errors.front().message,
-      verdict.errors.size() > 1 ? cat(" (and ", verdict.errors.size() - 1, " more)") : "");
-}
-
-bool verify_takes(const OptionSpec& option) {
-  return std::ranges::count(std::array{"model", "device", "staging", "timeout", "io", "threads"},
-                            option.name) > 0;
+                first_of_errors(verdict.errors.front().message, verdict.errors.size()));
 }
 
 }  // namespace
@@ -85,7 +76,7 @@ Subcommand verify_subcommand() {
               "  tpload verify llama-tp8/ --strict\n"
               "  tpload verify Meta-Llama-3-8B/ llama-hf/\n",
           .second_argument = {{"OTHER", "A checkpoint in any format, to compare with", false}},
-          .takes = verify_takes,
+          .takes = only({"model", "device", "staging", "timeout", "io", "threads"}),
           .own_options = {{"strict", "", "Fail on warnings too"}, {"json", "", "Print JSON"}},
           .run_in_job = run_verify};
 }

@@ -4,6 +4,5 @@ add_sources(tpload_core
   forecast.cpp
   load_plan.cpp
   plan_json.cpp
-  rate.cpp
   traffic.cpp
 )

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <optional>
+#include <string>
 
 #include "planning/traffic.h"
 
@@ -17,6 +18,13 @@ const char* resource_name(Resource resource);
 
 /// Bytes per second, by resource. One with no rate holds nothing up.
 using Rates = std::array<std::optional<double>, kResources>;
+
+/// Bytes per second, from text such as "25GB/s" or "400Gbit/s". It refuses a bare number, and a
+/// unit that leaves open whether it means bits or bytes.
+double parse_rate(std::string_view text);
+
+/// "50 GB/s".
+std::string format_rate(double bytes_per_second);
 
 struct Limit {
   Resource resource = Resource::node_read;
