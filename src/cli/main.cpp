@@ -15,6 +15,9 @@ namespace {
 /// The watchdog gives the better account of ranks that never join, so it must come first.
 constexpr double kWatchdogsLead = 10;
 
+/// The launcher kills all ranks once one has ended, so the others outwait the one that reports.
+constexpr double kUnhurriedSeconds = 2.5;
+
 int exit_status(const Error& error) { return static_cast<int>(error.kind()); }
 
 Job::Hooks command_hooks(const Command& command, const Peers* peers, Watchdog& watchdog) {
@@ -23,7 +26,8 @@ Job::Hooks command_hooks(const Command& command, const Peers* peers, Watchdog& w
   return {.on_progress = draws ? draw_progress : nullptr,
           .on_failure =
               [&watchdog](const Error& error, bool reporter) {
-                watchdog.end_soon(exit_status(error), reporter);
+                watchdog.end_soon(exit_status(error),
+                                  reporter ? Watchdog::kCleanUpSeconds : kUnhurriedSeconds);
                 if (reporter) print_error(error.what());
               },
           .on_step =
@@ -47,7 +51,7 @@ int run_as_job(const Command& command, const std::function<void(Job&)>& work) {
     job.run([&] { work(job); });
   } catch (const Error& error) {
     // It has been told. mpirun may crash or hang if ranks die in MPI_Finalize, so none is hurried.
-    watchdog.end_soon(exit_status(error), false);
+    watchdog.end_soon(exit_status(error), kUnhurriedSeconds);
     if (uses_mpi) load_mpi_runtime().finalize();
     return exit_status(error);
   }

@@ -27,12 +27,6 @@ constexpr double kFirstSpeakersTurn = 0.3;
 constexpr double kDeputysTurn = 2.5;
 constexpr double kSilentEnd = 3;
 
-/// Cleaning up after a failure may wait on a hung read or a lost peer, but not for longer.
-constexpr double kCleanUpSeconds = 1;
-
-/// The launcher kills all ranks once one has ended, so the others outwait the one that reports.
-constexpr double kBystandersCleanUpSeconds = 2.5;
-
 /// The drafts may lie on a hung mount.
 constexpr std::chrono::seconds kRemovalLimit(2);
 
@@ -127,9 +121,9 @@ void Watchdog::await_ranks(const std::string& phase, const std::string& call) {
   watching_ = true;
 }
 
-void Watchdog::end_soon(int exit_status, bool reporter) {
+void Watchdog::end_soon(int exit_status, double seconds) {
   const std::lock_guard lock(mutex_);
-  clean_up_seconds_ = reporter ? kCleanUpSeconds : kBystandersCleanUpSeconds;
+  clean_up_seconds_ = seconds;
   exit_status_ = exit_status;
 }
 

@@ -12,6 +12,9 @@ namespace tpload {
 /// MPI or in cleaning up, or a signal may ask for the end. It removes the drafts of files first.
 class Watchdog {
  public:
+  /// Cleaning up after a failure may wait on a hung read or a lost peer, but not for longer.
+  static constexpr double kCleanUpSeconds = 1;
+
   /// Call it once, before any other thread exists. The watchdog lasts as long as the process.
   static Watchdog& start(double timeout_seconds);
 
@@ -24,9 +27,9 @@ class Watchdog {
   /// It may take as long as it likes, until its next phase.
   void rest() { watching_ = false; }
 
-  /// The job has failed, and has only a moment left to clean up. If the process is already being
-  /// ended, this never returns, so that no echo of that is reported.
-  void end_soon(int exit_status, bool reporter);
+  /// The job has failed, and has `seconds` from the first such call to clean up. If the process is
+  /// already being ended, this never returns, so that no echo of that is reported.
+  void end_soon(int exit_status, double seconds);
 
  private:
   explicit Watchdog(double timeout_seconds);
