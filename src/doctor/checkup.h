@@ -55,4 +55,21 @@ struct Checkup {
   }
 };
 
+/// Collective. Examines every rank, and the checkpoint at `path` unless that is empty. A check that
+/// fails or hangs on some rank is noted, and the others go on. It throws only if the job itself
+/// breaks; `checkup` then holds what was found until then.
+void examine(Job& job, const std::string& path, const Options& options, Checkup& checkup);
+
+// Its steps.
+
+/// Collective. What this rank sends while it receives as much, and all others do the same: over
+/// NCCL between GPUs, or with no `runtime` between host memories. A pair is as slow as its slower
+/// rank, so each rank tries several partners, on other hosts if there are any, and keeps its best.
+Speed measure_exchange(Job& job, GpuRuntime* runtime, int gpu);
+
+/// Each marks the ranks that are at fault or unlike the others in some columns, and says why.
+void compare_equipment(const Job& job, Checkup& checkup);
+void compare_storage(const Job& job, Checkup& checkup);
+void compare_network(const Job& job, Checkup& checkup);
+
 }  // namespace tpload

@@ -1,5 +1,3 @@
-#include "doctor/examine.h"
-
 #include <future>
 #include <thread>
 
@@ -7,8 +5,7 @@
 #include "core/clock.h"
 #include "core/errors.h"
 #include "core/wire.h"
-#include "doctor/exchange_speed.h"
-#include "doctor/oddities.h"
+#include "doctor/checkup.h"
 #include "doctor/read_speed.h"
 #include "formats/checkpoint_path.h"
 #include "job/job_storage.h"
@@ -20,23 +17,18 @@
 namespace tpload {
 namespace {
 
-struct GpuFindings {
-  OwnEquipment own;
-  std::string model;
-  std::string cuda;
-  std::string nccl;
-  int64_t free_bytes = -1;
-};
-
-GpuFindings look_at_gpu(const DeviceSettings& settings, int local_rank) {
-  GpuFindings found{find_equipment(settings, local_rank)};
-  if (GpuRuntime* runtime = found.own.runtime) {
-    found.model = runtime->describe(found.own.equipment.gpu).model;
-    found.cuda = runtime->cuda_version();
-    found.nccl = runtime->nccl_version();
-    found.free_bytes = runtime->free_bytes(found.own.equipment.gpu, nullptr);
+/// `own` with what its GPU adds, and that GPU's runtime if there is one.
+std::pair<RankCheckup, GpuRuntime*> look_at_gpu(RankCheckup own, const DeviceSettings& settings,
+                                                int local_rank) {
+  const OwnEquipment found = find_equipment(settings, local_rank);
+  own.equipment = found.equipment;
+  if (GpuRuntime* runtime = found.runtime) {
+    own.gpu_model = runtime->describe(own.equipment.gpu).model;
+    own.cuda = runtime->cuda_version();
+    own.nccl = runtime->nccl_version();
+    own.free_bytes = runtime->free_bytes(own.equipment.gpu, nullptr);
   }
-  return found;
+  return {std::move(own), found.runtime};
 }
 
 int64_t free_host_bytes() { return std::ranges::min(memory_limits(), {}, &MemoryLimit::room).room; }
@@ -63,23 +55,20 @@ class Examination {
   /// Gives the runtime of this rank's GPU if all ranks have one that NCCL can use, else null.
   GpuRuntime* check_gpus() {
     job_.enter("check devices");
-    const auto found =
-        attempt("the GPU", [settings = device_settings(options_), local = local_rank(job_)] {
-          return look_at_gpu(settings, local);
-        });
-    own_.equipment = found ? found->own.equipment : Equipment{.why_no_gpu = "its check failed"};
-    if (found && found->own.runtime != nullptr) {
-      std::tie(own_.gpu_model, own_.cuda, own_.nccl, own_.free_bytes) =
-          std::tie(found->model, found->cuda, found->nccl, found->free_bytes);
-    }
+    const auto look = [own = own_, settings = device_settings(options_), local = local_rank(job_)] {
+      return look_at_gpu(own, settings, local);
+    };
+    GpuRuntime* runtime = nullptr;
+    own_.equipment.why_no_gpu = "its check failed";
+    if (const auto found = attempt("the GPU", look)) std::tie(own_, runtime) = *found;
     share(Trait::gpu);
     compare_equipment(job_, checkup_);
     if (!checkup_.errors.empty()) return nullptr;
-    if (found->own.runtime == nullptr && options_.device == DeviceKind::automatic) {
+    if (runtime == nullptr && options_.device == DeviceKind::automatic) {
       checkup_.warnings.push_back("no rank has a GPU, so a load would go to host memory: " +
                                   own_.equipment.why_no_gpu);
     }
-    return found->own.runtime;
+    return runtime;
   }
 
   void check_checkpoint(const std::string& path) {

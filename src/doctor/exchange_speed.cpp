@@ -1,11 +1,10 @@
-#include "doctor/exchange_speed.h"
-
 #include <algorithm>
 
 #include "core/errors.h"
 #include "core/poll_until.h"
 #include "core/wire.h"
 #include "device/host_memory.h"
+#include "doctor/checkup.h"
 #include "load/gpu_link.h"
 
 namespace tpload {

@@ -1,8 +1,8 @@
-#include "doctor/oddities.h"
-
 #include <algorithm>
 
+#include "core/lists.h"
 #include "core/text.h"
+#include "doctor/checkup.h"
 
 namespace tpload {
 namespace {
@@ -60,9 +60,7 @@ void note_odd(const Job& job, Checkup& checkup, const std::vector<int>& ranks, T
 }  // namespace
 
 void compare_equipment(const Job& job, Checkup& checkup) {
-  std::vector<Equipment> equipment;
-  equipment.reserve(checkup.ranks.size());
-  for (const RankCheckup& rank : checkup.ranks) equipment.push_back(rank.equipment);
+  const std::vector<Equipment> equipment = transformed(checkup.ranks, &RankCheckup::equipment);
   for (const auto& [ranks, message] : gpu_conflicts(job, equipment)) {
     checkup.mark(ranks, Trait::gpu);
     checkup.errors.push_back(message);
