@@ -11,7 +11,6 @@ add_sources(tpload_core
   megatron_numbering.cpp
   open_catalog.cpp
   pickle.cpp
-  pickle_ops.cpp
   rank_files.cpp
   rank_sets.cpp
   safetensors.cpp

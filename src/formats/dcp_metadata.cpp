@@ -3,7 +3,6 @@
 
 #include "core/wire.h"
 #include "formats/dcp.h"
-#include "formats/pickle_ops.h"
 #include "formats/readers.h"
 #include "formats/state_dict.h"
 #include "formats/weight_files.h"

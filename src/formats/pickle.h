@@ -90,4 +90,7 @@ class Pickle {
   const PyValue* root_ = nullptr;
 };
 
+Error damaged_pickle(std::string_view cause);
+Error oversized_pickle(int64_t limit, std::string_view what);
+
 }  // namespace tpload

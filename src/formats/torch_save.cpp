@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "formats/pickle_ops.h"
 #include "formats/zip.h"
 
 namespace tpload {
