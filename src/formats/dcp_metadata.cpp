@@ -82,9 +82,7 @@ class DcpMetadataReader {
                                        [&] { return tensor_of(entry, nesting); }));
     }
     root_.at("state_dict_metadata").each_member([&](const PyValue& name, const PyValue&) {
-      if (!kept_.contains(name.text) && result_.skipped.size() < kMostSkippedListed) {
-        result_.skipped.emplace_back(name.text.substr(0, kLongestName));
-      }
+      if (!kept_.contains(name.text)) list_skipped(result_.skipped, name.text);
     });
     return std::move(result_);
   }

@@ -41,9 +41,7 @@ MegatronFile megatron_file_of(const PyValue& saved, const StorageFinder& find_st
     if (old_name && !result.run.versioned) throw old_megatron_version();
   }
   saved.each_member([&](const PyValue& key, const PyValue&) {
-    if (!model_keys.contains(key.text) && result.skipped.size() < kMostSkippedListed) {
-      result.skipped.emplace_back(key.text.substr(0, kLongestName));
-    }
+    if (!model_keys.contains(key.text)) list_skipped(result.skipped, key.text);
   });
   return result;
 }

@@ -140,9 +140,9 @@ class StateDictReader {
         if (inner == nullptr && found != nullptr && found->is_mapping()) inner = found;
       }
       if (inner == nullptr) break;
-      for (std::size_t i = 0; i + 1 < model->items.size(); i += 2) {
-        if (model->items[i + 1] != inner) skip(key_text(*model->items[i]));
-      }
+      model->each_member([&](const PyValue& key, const PyValue& value) {
+        if (&value != inner) list_skipped(contents_.skipped, key_text(key));
+      });
       model = inner;
     }
     return *model;
@@ -154,9 +154,9 @@ class StateDictReader {
 
   void visit_members(const std::string& prefix, const PyValue& mapping, int depth) {
     if (depth == kDeepestDict) throw over_limit(kDeepestDict, "nested dicts");
-    for (std::size_t i = 0; i + 1 < mapping.items.size(); i += 2) {
-      visit(prefix + key_text(*mapping.items[i]), *mapping.items[i + 1], depth);
-    }
+    mapping.each_member([&](const PyValue& key, const PyValue& value) {
+      visit(prefix + key_text(key), value, depth);
+    });
   }
 
   void visit(const std::string& name, const PyValue& value, int depth) {
@@ -172,13 +172,7 @@ class StateDictReader {
     } else if (is_weight && value.is_mapping()) {
       visit_members(name + '.', value, depth + 1);
     } else {
-      skip(name);
-    }
-  }
-
-  void skip(const std::string& name) {
-    if (contents_.skipped.size() < kMostSkippedListed) {
-      contents_.skipped.push_back(name.substr(0, kLongestName));
+      list_skipped(contents_.skipped, name);
     }
   }
 
@@ -190,6 +184,10 @@ class StateDictReader {
 };
 
 }  // namespace
+
+void list_skipped(std::vector<std::string>& skipped, std::string_view name) {
+  if (skipped.size() < kMostSkippedListed) skipped.emplace_back(name.substr(0, kLongestName));
+}
 
 bool is_training_state(std::string_view name) {
   std::string_view key = name.substr(0, name.find('.'));

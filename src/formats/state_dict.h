@@ -18,6 +18,9 @@ inline constexpr std::array<std::string_view, 5> kModelKeys{
 /// Whether a dotted name is that of an optimizer's state, or of the like.
 bool is_training_state(std::string_view name);
 
+/// The list and its names are kept to their limits.
+void list_skipped(std::vector<std::string>& skipped, std::string_view name);
+
 /// How a pickle from torch.save refers to a block of data.
 struct StorageId {
   std::string_view key;
