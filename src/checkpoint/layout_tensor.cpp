@@ -1,5 +1,4 @@
-#include "checkpoint/layout_tensor.h"
-
+#include "checkpoint/layout.h"
 #include "core/errors.h"
 
 namespace tpload {

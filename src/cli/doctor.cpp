@@ -122,7 +122,7 @@ Subcommand doctor_subcommand() {
           .purpose = "Check each rank's GPU, storage and network, and mark the odd one out",
           .examples = "  srun --mpi=pmix -N 2 --ntasks-per-node 8 tpload doctor Llama-3.1-70B/\n",
           .needs_checkpoint = false,
-          .takes = only({"model", "device", "gpu", "timeout"}),
+          .takes = options_named({"model", "device", "gpu", "timeout"}),
           .own_options = {{"json", "", "Print JSON"}},
           .default_timeout = 60,
           .run_in_job = run_doctor};

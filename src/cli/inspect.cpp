@@ -90,7 +90,7 @@ Subcommand inspect_subcommand() {
           .examples =
               "  tpload inspect Llama-3.1-8B/\n"
               "  tpload inspect openai-community/gpt2 --json\n",
-          .takes = only({"model", "layout", "overlay"}),
+          .takes = options_named({"model", "layout", "overlay"}),
           .own_options = {{"json", "", "Print JSON"}},
           .run_alone = run_inspect};
 }

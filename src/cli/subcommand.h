@@ -41,7 +41,7 @@ struct Subcommand {
 };
 
 /// For `takes`.
-inline auto only(const std::set<std::string_view>& names) {
+inline auto options_named(const std::set<std::string_view>& names) {
   return [names](const OptionSpec& option) { return names.contains(option.name); };
 }
 

@@ -76,7 +76,7 @@ Subcommand verify_subcommand() {
               "  tpload verify llama-tp8/ --strict\n"
               "  tpload verify Meta-Llama-3-8B/ llama-hf/\n",
           .second_argument = {{"OTHER", "A checkpoint in any format, to compare with", false}},
-          .takes = only({"model", "device", "staging", "timeout", "io", "threads"}),
+          .takes = options_named({"model", "device", "staging", "timeout", "io", "threads"}),
           .own_options = {{"strict", "", "Fail on warnings too"}, {"json", "", "Print JSON"}},
           .run_in_job = run_verify};
 }

@@ -1,6 +1,5 @@
 #include <array>
 
-#include "core/errors.h"
 #include "formats/manifest.h"
 #include "formats/readers.h"
 #include "formats/series.h"

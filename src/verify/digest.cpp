@@ -3,8 +3,11 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <iomanip>
 #include <span>
 #include <vector>
+
+#include "core/text.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -200,9 +203,7 @@ Digest digest_box(const Memory& memory, const Dims& whole_shape) {
 }
 
 std::string digest_text(Digest digest) {
-  std::string text;
-  for (int shift = 60; shift >= 0; shift -= 4) text += "0123456789abcdef"[(digest >> shift) & 15];
-  return text;
+  return cat(std::hex, std::setw(16), std::setfill('0'), digest);
 }
 
 }  // namespace tpload
