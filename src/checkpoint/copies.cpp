@@ -49,27 +49,32 @@ std::vector<std::uint64_t> hash_pieces(Storage& storage, const std::vector<Sourc
 }
 
 void require_equal_scales(Storage& storage, const Checkpoint& checkpoint) {
-  std::vector<Piece> pairs;
-  std::vector<const std::string*> names;
+  std::vector<Piece> samples;
+  std::vector<std::tuple<const std::string*, std::size_t, std::size_t>> pairs;
   for (const LogicalTensor& tensor : checkpoint.tensors) {
     if (tensor.spare_copies.empty() || tensor.split || !tensor.is_quantized_part ||
         as_companion(checkpoint, tensor).leaf.empty())
       continue;
-    for (const Piece& spare : tensor.spare_copies) {
-      for (const Piece& loaded : tensor.pieces) {
+    for (const Piece& loaded : tensor.pieces) {
+      // Shards are mostly cut alike, so one sample of the first serves for all the others.
+      std::optional<std::size_t> first;
+      for (const Piece& spare : tensor.spare_copies) {
         const auto common = intersect(loaded.view.box, spare.view.box);
         if (!common) continue;
-        pairs.push_back({loaded.file, loaded.view.narrowed(*common)});
-        pairs.push_back({spare.file, spare.view.narrowed(*common)});
-        names.push_back(&tensor.name);
+        if (!first || samples[*first].view.box != *common) {
+          first = samples.size();
+          samples.push_back({loaded.file, loaded.view.narrowed(*common)});
+        }
+        pairs.emplace_back(&tensor.name, *first, samples.size());
+        samples.push_back({spare.file, spare.view.narrowed(*common)});
       }
     }
   }
-  const std::vector<std::uint64_t> hashes = hash_pieces(storage, checkpoint.files, pairs);
-  for (std::size_t i = 0; i < names.size(); ++i) {
-    if (hashes[2 * i] == hashes[2 * i + 1]) continue;
-    throw failure(printable(checkpoint.files[pairs[2 * i + 1].file].path), ": tensor ",
-                  in_quotes(*names[i]), " is not the first shard's, so the shards were each ",
+  const std::vector<std::uint64_t> hashes = hash_pieces(storage, checkpoint.files, samples);
+  for (const auto& [name, first, other] : pairs) {
+    if (hashes[first] == hashes[other]) continue;
+    throw failure(printable(checkpoint.files[samples[other].file].path), ": tensor ",
+                  in_quotes(*name), " is not the first shard's, so the shards were each ",
                   "quantised alone; load the unquantised model, or one that was quantised whole");
   }
 }
