@@ -24,7 +24,7 @@ from workloads import Job
 # Done once here rather than in every rank, where it would take seconds of each run.
 with contextlib.suppress(ImportError):
     import transformers
-    from transformers import LlamaForCausalLM
+    from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.distributed.configuration_utils import DistributedConfig
 
 Tensors = dict[str, torch.Tensor]
@@ -99,7 +99,9 @@ def with_dcp(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
 
 def with_transformers(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
     transformers.logging.disable_progress_bar()
-    plan = {"model.embed_tokens": "embedding_rowwise"}
+    # The whole plan, since in transformers 5.17 a given one replaces the model's own.
+    plan = {f"model.{name}": style for name, style in LlamaConfig.base_model_tp_plan.items()}
+    plan |= {"model.embed_tokens": "embedding_rowwise", "lm_head": "colwise_gather_output"}
     alone_on_a_gpu = job.device == "cuda" and rank.count == 1
     model = LlamaForCausalLM.from_pretrained(
         job.checkpoint,
