@@ -113,14 +113,18 @@ def set_device(device):
     _select(index)
 
 
-@contextlib.contextmanager
-def on_device(device):
-    before = current_device()
-    _select(_index(device))
-    try:
-        yield
-    finally:
-        _select(before)
+class OnDevice:
+    """A class, since torch asks whether an argument is a `torch.cuda.device`."""
+
+    def __init__(self, device):
+        self.idx = _index(device)
+
+    def __enter__(self):
+        self._before = current_device()
+        _select(self.idx)
+
+    def __exit__(self, *_):
+        _select(self._before)
 
 
 def _lend(tensor, index):
@@ -164,7 +168,7 @@ class LentTensor(torch.Tensor):
         raise TypeError(f"can't convert {self.device} device type tensor to numpy")
 
     def record_stream(self, stream):
-        """No stream of torch's ever has work pending."""
+        stream.in_use.append(self)
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -250,7 +254,7 @@ def reset_peak_memory_stats(device=None):
 
 def mem_get_info(device=None):
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    with on_device(device):
+    with OnDevice(device):
         _stand_in().cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
     return free.value, total.value
 
@@ -260,9 +264,14 @@ class Stream:
 
     def __init__(self, device=None):
         self.device = torch.device("cuda", _index(device))
+        self.in_use = []
+
+    def wait_stream(self, other):
+        """No stream of torch's ever has work pending."""
 
     def synchronize(self):
         _make_context(self.device.index)
+        self.in_use.clear()
 
 
 def _over_gloo(make_group):
@@ -285,10 +294,11 @@ def install():
         "_sleep": lambda cycles: None,
         "current_device": current_device,
         "current_stream": Stream,
-        "device": on_device,
+        "device": OnDevice,
         "device_count": device_count,
         "empty_cache": empty_cache,
         "get_device_name": lambda device=None: NAME,
+        "get_device_properties": lambda device=None: SimpleNamespace(is_integrated=False),
         "init": init,
         "is_available": lambda: device_count() > 0,
         "is_initialized": lambda: _state.initialized,
@@ -300,7 +310,7 @@ def install():
         "memory_stats": memory_stats,
         "reset_peak_memory_stats": reset_peak_memory_stats,
         "set_device": set_device,
-        "stream": lambda stream: on_device(stream.device),
+        "stream": lambda stream: OnDevice(stream.device),
         "synchronize": lambda device=None: Stream(device).synchronize(),
     }
     for name, fake in fakes.items():
