@@ -1,8 +1,9 @@
 """Times one workload's contenders in turn, within the time that it is given."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from bits import Fingerprints, expected_fingerprints, require_equal
@@ -65,7 +66,7 @@ class Runs:
         """A first run's bits are checked. A contender that fails once has no times at all."""
         name, start = contender.name, time.monotonic()
         size = 2 * self.result.tensor_bytes
-        try:
+        with self._noting_failure(name):
             if seconds <= 0:
                 raise LoadError("no time was left for it; raise --seconds")
             self.restore_cache()
@@ -75,8 +76,6 @@ class Runs:
             if run.held is not None:
                 require_equal(run.held, self.expected)
             self._record(name, run)
-        except LoadError as error:
-            self._fail(name, error)
         self.last_took[name] = time.monotonic() - start
 
     def try_peers(self, peers: list[Contender], end: float) -> None:
@@ -95,14 +94,16 @@ class Runs:
 
     def watch_gpu_memory(self, seconds: float) -> None:
         work = functools.partial(bytes_beyond_weights, self.job)
-        try:
+        with self._noting_failure(Tpload.name):
             self.result.gpu_overhead_bytes = max(on_ranks(self.job.ranks, "cuda", work, seconds))
-        except LoadError as error:
-            self._fail(Tpload.name, error)
 
-    def _fail(self, name: str, error: LoadError) -> None:
-        self.result.seconds.pop(name, None)
-        self.result.not_run[name] = str(error)
+    @contextlib.contextmanager
+    def _noting_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except LoadError as error:
+            self.result.seconds.pop(name, None)
+            self.result.not_run[name] = str(error)
 
     def _record(self, name: str, run: Run) -> None:
         result = self.result

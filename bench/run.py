@@ -6,7 +6,9 @@ import itertools
 import json
 import math
 import os
+import shlex
 import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -115,7 +117,12 @@ def main() -> None:
         f"{arguments.repeats} interleaved runs; every loader's bits are checked against torch's",
         flush=True,
     )
-    startup = measure_startup(arguments)
+    failures: list[str] = []
+    try:
+        startup = measure_startup(arguments)
+    except subprocess.CalledProcessError as error:
+        startup = {}
+        failures.append(f"`{shlex.join(error.cmd)}` ended with status {error.returncode}")
     results: dict[str, Result] = {}
     targets: list[Target] = []
     judge = gpu_targets if arguments.device == "cuda" else host_targets
@@ -123,7 +130,7 @@ def main() -> None:
         print_result(result)
         results[key] = result
         loaded = {key: each for key, each in results.items() if Tpload.name in each.seconds}
-        targets = [*judge(loaded), *startup_targets(startup)]
+        targets = [*judge(loaded), *(startup_targets(startup) if startup else [])]
         if arguments.json:
             figures = {
                 "machine": machine,
@@ -135,9 +142,9 @@ def main() -> None:
             }
             arguments.json.write_text(json.dumps(figures, indent=1) + "\n")
     print("\nTargets", *targets, sep="\n  ", flush=True)
-    failures = [each.not_run.get(Tpload.name) for each in results.values()]
-    if any(failures):
-        raise SystemExit("\n".join(f"tpload: {reason}" for reason in failures if reason))
+    failures += filter(None, (each.not_run.get(Tpload.name) for each in results.values()))
+    if failures:
+        raise SystemExit("\n".join(f"tpload: {reason}" for reason in failures))
     if arguments.chart:
         from chart import draw_chart  # Only this needs matplotlib.
 
