@@ -5,6 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=launch/apt.sh
 source launch/apt.sh
 PATH=$PATH:/usr/sbin:/sbin
+oldest=${XDG_CACHE_HOME:-$HOME/.cache}/tpload/oldest
 
 has_libfuzzer() {
   echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
@@ -25,8 +26,40 @@ install_slurm() {
   done
 }
 
+python_3_12() {
+  local candidate
+  for candidate in python3.12 "$(pyenv prefix 3.12 2>/dev/null)/bin/python3.12"; do
+    if "$candidate" -c 'import ensurepip' 2>/dev/null; then echo "$candidate" && return; fi
+  done
+  return 1
+}
+
+# What a bare GPU machine has. It takes gigabytes, so all checkouts share it.
+install_oldest_torch() {
+  local python large
+  if ! "$oldest/bin/python" -c 'import pip' 2>/dev/null; then
+    python_3_12 >/dev/null || try_to_install python3.12-venv python3.12-dev
+    python=$(python_3_12) && "$python" -m venv --clear "$oldest" || return
+  fi
+  echo "setup: installing the oldest torch into $oldest, unless it is there (several gigabytes)"
+  mapfile -t large < <(awk '$1 == "pip" && $4 == "large" { print $2 }' launch/dependencies.txt)
+  "$oldest/bin/python" -m pip install --quiet --disable-pip-version-check \
+    --requirement tests/kit/oldest.txt "${large[@]}"
+}
+
+# Here, so that the rehearsal needs no network at all. Without a kit it fails.
+pack_kit() {
+  rm -rf build-kit
+  local pack=(env "PATH=$oldest/bin:$PATH" bench/gpu.sh pack build-kit)
+  # apt's lists may be stale or missing; with no package, apt_install only updates them.
+  "${pack[@]}" || { can_use_apt && apt_install && "${pack[@]}"; } || echo "setup: no kit was packed"
+}
+
 has_program ip || try_to_install iproute2
 has_program clang++ || try_to_install clang
 has_libfuzzer || try_to_install libclang-rt-dev
 # The test cluster needs root, and a machine that already has a Slurm is left as it is.
 if ((EUID == 0)) && ! has_program sbatch && ! has_program slurmd; then install_slurm; fi
+if has_program nvcc && has_program apt-get; then
+  if install_oldest_torch; then pack_kit; else echo "setup: going on without torch 2.11"; fi
+fi

@@ -1,0 +1,47 @@
+"""Runs a command as on a bare GPU machine: bare_machine.py COMMAND...
+
+It gets no network and no privileges, and a /usr without all that a kit is to bring. Only its own
+namespaces change.
+"""
+
+import os
+import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
+from kit.contents import Contents
+
+ALSO_ABSENT = ["apt", "ccache", "libopenmpi-dev", "libopenmpi3", "libopenmpi3t64", "openmpi-bin"]
+INSIDE = """set -e
+ip link set lo up
+mount -t overlay overlay -o "ro,lowerdir=$0:/usr" /usr
+exec unshare --map-user=1000 --map-group=1000 "$@"
+"""
+
+
+def files_of(packages):
+    # A package that is not installed has nothing to hide.
+    listed = subprocess.run(["dpkg-query", "-L", *packages], capture_output=True, text=True).stdout
+    paths = [Path(line) for line in listed.splitlines() if line.startswith("/")]
+    real = {path.parent.resolve() / path.name for path in paths if not path.is_dir()}
+    return [path for path in real if path.is_relative_to("/usr")]
+
+
+def main(command):
+    with tempfile.TemporaryDirectory() as layer:
+        Path(layer).chmod(0o755)
+        for path in files_of([*Contents.wanted().debian, *ALSO_ABSENT]):
+            whiteout = layer / path.relative_to("/usr")
+            whiteout.parent.mkdir(parents=True, exist_ok=True)
+            os.mknod(whiteout, stat.S_IFCHR)
+        namespaces = ["--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+        return subprocess.run(
+            ["unshare", *namespaces, "sh", "-c", INSIDE, layer, *command]
+        ).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
