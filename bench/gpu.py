@@ -44,6 +44,8 @@ def parse_stages(words: list[str]) -> tuple[argparse.Namespace, list[str], list[
     stages = [name for name in STAGES if name in named or not named]
     if for_benchmark and "bench" not in stages:
         parser.error(f"only the bench stage could take {for_benchmark[0]}")
+    if any(word.startswith("--json") for word in for_benchmark):
+        parser.error("the figures go into bench.json; choose its folder with --out")
     if arguments.deadline is not None and not arguments.deadline > 0:
         parser.error("--deadline must be more than 0")
     return arguments, stages, for_benchmark

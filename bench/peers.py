@@ -106,6 +106,7 @@ def with_transformers(job: Job, weights: dict[str, Weight], rank: Rank) -> Tenso
     model = LlamaForCausalLM.from_pretrained(
         job.checkpoint,
         dtype=job.workload.dtype,
+        use_kernels=False,  # Or newer versions fetch them while the clock runs.
         device_map=rank.device if alone_on_a_gpu else None,
         distributed_config=None
         if alone_on_a_gpu

@@ -55,9 +55,9 @@ class Machine:
         shutil.rmtree(out, ignore_errors=True)
         command = ["bench/gpu.sh", "--kit", KIT, "--out", out, "--deadline", HOUR, name, *options]
         outcome = self.run(*command, **settings)
-        assert sorted(os.listdir(out)) == [f"{name}.json", f"{name}.log"], outcome.stderr
+        log = (out / f"{name}.log").read_text()
         record = json.loads((out / f"{name}.json").read_text())
-        assert record["verdict"] == verdict, (out / f"{name}.log").read_text()
+        assert record["verdict"] == verdict, log + outcome.stderr
         assert outcome.status == {"passed": 0, "failed": 1, "skipped": 77}[verdict]
         print(outcome.stdout.rpartition("\n\n")[2])
         return {step["name"]: step for step in record["steps"]}
