@@ -242,10 +242,12 @@ Report Pipeline::report() {
     std::ranges::move(fitting_->warnings(), std::back_inserter(opened_.journal.warnings));
   std::vector<std::string> names;
   for (const auto& [gpu, device] : devices_) {
-    if (gpu >= 0) names.push_back(device->name());
+    if (gpu >= 0 && (!placement_.follows_caller || gpu == own_gpu()))
+      names.push_back(device->name());
   }
   const auto on_host = [](const HeldTensor& held) { return held.gpu < 0; };
-  if (names.empty() || std::ranges::any_of(held(), on_host)) names.emplace_back("cpu");
+  if (names.empty() || (!placement_.follows_caller && std::ranges::any_of(held(), on_host)))
+    names.emplace_back("cpu");
   return make_report(opened_.mover, opened_.journal, join(names, ","),
                      placement_.bytes_placed(job_.rank()));
 }
