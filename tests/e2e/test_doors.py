@@ -41,8 +41,10 @@ GUARDS = {
     "a dtype that is no cast": Guard(2, "can be cast to", options={"dtype": "int8"}),
     "a misspelt module": Guard(2, "did you mean 'norm'", options={"keep-fp32": "nrom"}),
     "other options": Guard(2, "options differ", on_last_rank={"dtype": "fp64"}),
-    "another checkpoint": Guard(2, "rank 1", "shards", on_last_rank={"checkpoint": "good"}),
-    "no checkpoint": Guard(2, "absent", "absent"),
+    "another checkpoint": Guard(
+        1, "different checkpoints", "shards", on_last_rank={"checkpoint": "good"}
+    ),
+    "no checkpoint": Guard(1, "absent: is missing", "absent"),
     "a short file": Guard(1, "model.safetensors", "short"),
     "no room": Guard(2, "does not fit", options={"max-memory": "0=1KiB"}, calls=("load",)),
     "an overflow": Guard(1, "too large for float16", "large", {"dtype": "fp16"}),
@@ -130,12 +132,12 @@ DOORS = {
 def test_every_guard_stands_behind_the_door(root, door):
     before = {path: path.read_bytes() for path in root.glob("*/*")}
     (root / "out").mkdir()
-    wrong = {
-        (name, call): (status, message)
+    wrong = [
+        f"{name}, in {call}: status {status}: {message}"
         for (name, call), (status, message) in DOORS[door](root).items()
         if status != GUARDS[name].status or GUARDS[name].words not in message
-    }
-    assert wrong == {}
+    ]
+    assert not wrong, "\n".join(wrong)
     assert {path: path.read_bytes() for path in before} == before
     saved = {path.parent.name for path in root.glob("out/*/*")}
     assert saved == {"nothing wrong", "a cast of a whole source"}

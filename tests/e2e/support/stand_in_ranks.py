@@ -193,7 +193,7 @@ def a_meta_model_is_made_on_the_gpu_unless_it_cannot_fit(scratch, rank):
     model = torch.nn.Module()
     model.large = torch.nn.ParameterList(torch.empty(1024, 1024, device="meta") for _ in LARGE)
     with pytest.raises(tpload.RequestError, match="does not fit: stage 0 needs 16"):
-        tpload.load_into(model, scratch / "large", reserve="1TiB")
+        tpload.load_into(model, scratch / "large", reserve="1000GiB")
     tpload.load_into(model, scratch / "large")
     assert torch.cuda.current_device() == model.large[0].device.index
     assert_ranks_hold([{name: t.detach().cpu() for name, t in model.named_parameters()}], [LARGE])
