@@ -78,7 +78,8 @@ def test_the_attempt_after_a_death_loads(folder, tmp_path, absent, loads_before)
 
     assert attempt(tmp_path / "store", dying) == [-signal.SIGKILL] * 2
     assert attempt(tmp_path / "store", living) == [0, 0]
-    assert dist.FileStore(str(tmp_path / "store"), -1).list_keys() == ["tpload/attempt"]
+    keys = dist.FileStore(str(tmp_path / "store"), -1).list_keys()
+    assert [key for key in keys if "tpload" in key] == ["tpload/attempt"]
 
 
 @pytest.mark.long

@@ -177,7 +177,8 @@ def keys_do_not_pile_up(scratch, rank):
     assert_loads(scratch)
     if rank == 0:
         keys = dist.group.WORLD.get_group_store().list_keys()
-        assert [key for key in keys if "tpload" in key] == ["tpload/attempt"]
+        # Sub-groups share the store, each under a prefix.
+        assert {key.rpartition("//")[2] for key in keys if "tpload" in key} == {"tpload/attempt"}
 
 
 @check
