@@ -7,6 +7,7 @@
 #include "device/host_memory.h"
 #include "device/worker_pool.h"
 #include "io/file.h"
+#include "io/open_file_limit.h"
 
 namespace tpload {
 namespace {
@@ -38,15 +39,17 @@ std::vector<Stretch> own_stretches(const std::vector<SourceFile>& files, int ran
 }  // namespace
 
 Speed measure_reading(const std::vector<SourceFile>& files, int rank, int ranks, const Cpus& cpus) {
-  const std::vector<Stretch> stretches = own_stretches(files, rank, ranks);
+  std::vector<Stretch> stretches = own_stretches(files, rank, ranks);
   if (stretches.empty()) return {};
   std::map<const std::string*, File> open;
+  const std::size_t most_open = descriptor_share() / 2;
   for (const Stretch& stretch : stretches) {
-    if (open.contains(stretch.path)) continue;
+    if (open.contains(stretch.path) || open.size() == most_open) continue;
     within(printable(*stretch.path), [&] {
       open.emplace(stretch.path, File(*stretch.path)).first->second.enable_direct_reads();
     });
   }
+  std::erase_if(stretches, [&](const Stretch& stretch) { return !open.contains(stretch.path); });
   const Buffer buffers = map_host_memory(kReaders * kReadBytes);
   std::atomic<int64_t> bytes = 0;
   const double start = now();

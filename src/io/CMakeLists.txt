@@ -2,6 +2,7 @@ add_sources(tpload_core
   access.cpp
   drafts.cpp
   file.cpp
+  open_file_limit.cpp
   output_file.cpp
   source_files.cpp
   storage.cpp

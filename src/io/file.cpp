@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "core/errors.h"
+#include "io/open_file_limit.h"
 
 namespace tpload {
 namespace {
@@ -73,7 +74,8 @@ std::string unreachable_cause(const std::string& path, int code) {
     return cat("is a link to ", in_quotes(target), ", which is missing; download it again");
   }
   if (code == ENOENT) return "is missing; check the path, or copy or download it again";
-  return cat("cannot be opened: ", errno_text(code), "; check the path and its permissions");
+  return cat("cannot be opened: ", errno_text(code),
+             code == EMFILE ? kRaiseOpenFileLimit : "; check the path and its permissions");
 }
 
 Stamp stamp_of(const std::string& path) {

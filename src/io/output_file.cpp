@@ -7,16 +7,18 @@
 
 #include "core/errors.h"
 #include "io/drafts.h"
+#include "io/open_file_limit.h"
 
 namespace tpload {
 namespace {
 
 Error write_error(const std::string& path) {
   const int code = errno;
-  return failure(printable(path), ": cannot write: ", errno_text(code),
-                 code == ENOSPC || code == EDQUOT || code == EFBIG
-                     ? "; free some space, or write elsewhere"
-                     : "; check the folder and its permissions");
+  const char* remedy = "; check the folder and its permissions";
+  if (code == ENOSPC || code == EDQUOT || code == EFBIG)
+    remedy = "; free some space, or write elsewhere";
+  if (code == EMFILE) remedy = kRaiseOpenFileLimit;
+  return failure(printable(path), ": cannot write: ", errno_text(code), remedy);
 }
 
 }  // namespace

@@ -1,11 +1,13 @@
 #include "io/source_files.h"
 
+#include <algorithm>
+
 #include "core/errors.h"
+#include "io/open_file_limit.h"
 
 namespace tpload {
 namespace {
 
-/// Well within the usual limit of 1,024 descriptors, at two for each file.
 constexpr std::size_t kMostOpenFiles = 128;
 
 void require_same_version(const Stamp& found, const Stamp& parsed) {
@@ -18,13 +20,19 @@ void require_same_version(const Stamp& found, const Stamp& parsed) {
 
 }  // namespace
 
+// A file that is read directly takes two descriptors.
+SourceFiles::SourceFiles(std::vector<Source> sources)
+    : sources_(std::move(sources)),
+      most_open_(std::min(kMostOpenFiles, descriptor_share() / 2)),
+      open_(sources_.size()) {}
+
 std::shared_ptr<const File> SourceFiles::open(int file) {
   const std::lock_guard lock(mutex_);
   if (open_[file]) return open_[file];
   auto opened = std::make_shared<File>(path(file));
   require_same_version(opened->stamp(), sources_[file].location.stamp);
   if (access(file) == Access::direct) opened->enable_direct_reads();
-  if (oldest_first_.size() == kMostOpenFiles) {
+  if (oldest_first_.size() == most_open_) {
     closed_.push_back(oldest_first_.front());
     open_[oldest_first_.front()] = nullptr;
     oldest_first_.pop_front();

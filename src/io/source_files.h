@@ -19,8 +19,7 @@ class SourceFiles {
     Access access = Access::cached;
   };
 
-  explicit SourceFiles(std::vector<Source> sources)
-      : sources_(std::move(sources)), open_(sources_.size()) {}
+  explicit SourceFiles(std::vector<Source> sources);
 
   const std::string& path(int file) const { return sources_[file].location.path; }
   Access access(int file) const { return sources_[file].access; }
@@ -40,6 +39,7 @@ class SourceFiles {
 
  private:
   std::vector<Source> sources_;
+  std::size_t most_open_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<const File>> open_;
   std::deque<int> oldest_first_;

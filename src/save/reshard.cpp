@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "core/json.h"
+#include "io/open_file_limit.h"
 #include "load/agreement.h"
 #include "load/opened.h"
 #include "load/settings.h"
@@ -13,7 +14,7 @@
 namespace tpload {
 namespace {
 
-/// Well within the usual limit of a process. More files than this take several passes.
+/// More files than this, or than the process may open, take several passes.
 constexpr std::size_t kMostOpenOutputs = 256;
 
 std::string zero_padded(std::size_t number, std::size_t digits) {
@@ -202,8 +203,9 @@ class Resharder {
   std::vector<Manifest::RankFile> write_own_files(TensorDigests* digests) {
     const double began_at = now();
     std::vector<Manifest::RankFile> records;
+    const std::size_t most_open = std::min(kMostOpenOutputs, descriptor_share());
     for (std::span<const PlannedFile> left = own_files(); !left.empty();) {
-      const std::size_t count = std::min(left.size(), kMostOpenOutputs);
+      const std::size_t count = std::min(left.size(), most_open);
       BandWriter(mover_, checkpoint_, placement_, left.first(count), folder_, digests)
           .write(records);
       left = left.subspan(count);

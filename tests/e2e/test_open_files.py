@@ -1,0 +1,45 @@
+"""Checkpoints of more files than a process may open."""
+
+import os
+
+import pytest
+import torch
+
+from support.bits import assert_ranks_hold
+from support.checkpoints import write_safetensors
+from support.command import BUILD, execute
+from support.models import random_tensors
+from support.programs import mpirun
+from support.resharding import read_hf
+from support.saved import read_ranks
+
+TENSORS = random_tensors({f"t{i}": (64, 64) for i in range(240)}, torch.float32)
+
+
+@pytest.fixture
+def source(folder):
+    return write_safetensors(folder, TENSORS, files=180)
+
+
+def run_limited(*arguments, limit=128, launcher=()):
+    command = [*launcher, "prlimit", f"--nofile={limit}", BUILD / "tpload", *arguments]
+    return execute(command, os.environ, 120).succeeded()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_direct_reads(source, tmp_path, ranks):
+    options = ("--device", "cpu", "--io", "direct", "--dp", ranks, "--save", tmp_path / "out")
+    run_limited("load", source, *options, launcher=mpirun(ranks) if ranks > 1 else ())
+    assert_ranks_hold(read_ranks(tmp_path / "out"), [TENSORS] * ranks)
+
+
+def test_reshard_and_verify(source, tmp_path):
+    out = tmp_path / "out"
+    run_limited("reshard", source, out, "--io", "direct", "--to", "hf", "--max-shard-size", "16KiB")
+    assert len(list(out.glob("*.safetensors"))) == len(TENSORS)
+    assert_ranks_hold([read_hf(out)], [TENSORS])
+    run_limited("verify", source, out, "--io", "direct")
+
+
+def test_doctor(source):
+    assert "/s" in run_limited("doctor", source, "--device", "cpu").stdout
