@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "device/host_device.h"
+#include "io/open_file_limit.h"
 #include "plan/exchange_gain.h"
 
 namespace tpload {
@@ -64,8 +65,10 @@ void Mover::start_readers(bool all_cached) {
   const int wanted = all_cached
                          ? std::min(hardware_.cpus, kMostThreads)
                          : std::clamp(hardware_.cpus, kLeastThreadsForDisks, kMostThreadsForDisks);
-  const int64_t threads =
-      std::min<int64_t>(settings_.threads.value_or(wanted), bounce / Bounce::kLeast);
+  // Each reader may hold a file of its own, with two descriptors.
+  const auto most_holders = static_cast<int64_t>(descriptor_share() / 2);
+  const int64_t threads = std::min<int64_t>(
+      {settings_.threads.value_or(wanted), bounce / Bounce::kLeast, most_holders});
   const int64_t each =
       std::min(bounce / threads, all_cached ? kMiB : 4 * kMiB + 2 * File::kDirectAlignment);
   bounces_.reserve(threads);

@@ -41,5 +41,11 @@ def test_reshard_and_verify(source, tmp_path):
     run_limited("verify", source, out, "--io", "direct")
 
 
+def test_more_threads_than_descriptors(source, tmp_path):
+    options = ("--device", "cpu", "--io", "direct", "--threads", 64, "--save", tmp_path / "out")
+    run_limited("load", source, *options, limit=32)
+    assert_ranks_hold(read_ranks(tmp_path / "out"), [TENSORS])
+
+
 def test_doctor(source):
     assert "/s" in run_limited("doctor", source, "--device", "cpu").stdout
