@@ -57,7 +57,8 @@ class IndexReader final : public JsonEvents {
 
   std::size_t number_of(const std::string& file) {
     if (const auto known = numbers_.find(file); known != numbers_.end()) return known->second;
-    if (numbers_.size() >= kMostIndexedFiles) throw over_limit(kMostIndexedFiles, "files");
+    if (numbers_.size() >= kMostIndexedFiles)
+      throw over_limit(kMostIndexedFiles, "files", "save the model in larger shards");
     const auto [plain, fresh] = numbers_.try_emplace(name_inside(file), index_.files.size());
     const std::size_t number = plain->second;
     if (fresh) index_.files.push_back(plain->first);

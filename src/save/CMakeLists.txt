@@ -5,6 +5,7 @@ add_sources(tpload_core
   llama_settings.cpp
   model_config.cpp
   output_folder.cpp
+  read_back.cpp
   reshard.cpp
   save.cpp
   saved_index.cpp

@@ -8,6 +8,7 @@
 #include "load/settings.h"
 #include "save/band_writer.h"
 #include "save/model_config.h"
+#include "save/read_back.h"
 #include "save/saved_index.h"
 #include "save/side_files.h"
 
@@ -159,8 +160,12 @@ class Resharder {
       std::erase_if(files_, [](const PlannedFile& file) { return file.tensors.empty(); });
     }
     files_.front().name = "model.safetensors";
-    if (files_.size() > 1)
-      texts_.push_back({"model.safetensors.index.json", name_and_index_shards()});
+    if (files_.size() > 1) {
+      constexpr const char* kIndex = "model.safetensors.index.json";
+      const std::string index = name_and_index_shards();
+      within(kIndex, [&] { read_back_weight_index(index); });
+      texts_.push_back({kIndex, index});
+    }
     if (!config.empty()) texts_.push_back({"config.json", config});
   }
 

@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "save/model_config.h"
+#include "save/read_back.h"
 #include "save/side_files.h"
 
 namespace tpload {
@@ -36,10 +37,9 @@ Manifest plan_manifest(const Checkpoint& checkpoint, const Placement& placement)
   return manifest;
 }
 
-/// A save must fail rather than leave a folder that is past a reader's limits.
 std::string readable_text(const Manifest& manifest) {
   std::string text = format_manifest(manifest);
-  within(cat(kManifestName, " would not load again"), [&] { parse_manifest(text); });
+  within(kManifestName, [&] { read_back_manifest(text); });
   return text;
 }
 

@@ -3,6 +3,7 @@
 #include "core/text.h"
 #include "save/crc32.h"
 #include "save/packed.h"
+#include "save/read_back.h"
 
 namespace tpload {
 namespace {
@@ -38,6 +39,9 @@ TorchArchive::TorchArchive(std::vector<FileTensor>& tensors, const std::vector<A
   for (std::size_t i = 0; i < tensors.size(); ++i)
     tensors[i].view.offset = add_record(cat("data/", i), tensors[i].view.bytes()).data_offset;
   add_text("version", "3\n");
+  read_back_pickle(records_.front().text, [&](std::string_view key) {
+    return tensors[parse_integer(key).value()].view.byte_range();
+  });
 }
 
 TorchArchive::Record& TorchArchive::add_record(const std::string& name, int64_t size) {

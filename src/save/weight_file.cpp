@@ -1,6 +1,7 @@
 #include "save/weight_file.h"
 
 #include "formats/safetensors.h"
+#include "save/read_back.h"
 
 namespace tpload {
 
@@ -17,16 +18,17 @@ WeightFile::WeightFile(const std::string& path, const PlannedFile& planned,
                                                  placement.tensors[index].dtype)});
   }
   if (name_.ends_with(".pth")) {
-    archive_.emplace(entries_, aliases);
+    within(name_, [&] { archive_.emplace(entries_, aliases); });
     return;
   }
   if (saved_part_) label_ = rank_file_label(rank_, *saved_part_, digest_text(0));
-  const int64_t header_bytes = std::ssize(lay_out_safetensors(entries_, label_));
+  const std::string header = lay_out_safetensors(entries_, label_);
+  within(name_, [&] { read_back_safetensors_header(header); });
 
   // The file gets its length even if it ends in padding.
   int64_t end = 0;
   for (const FileTensor& entry : entries_) end = std::max(end, entry.view.byte_range().end);
-  if (end > header_bytes) file_.write(end - 1, std::string(1, '\0'));
+  if (end > std::ssize(header)) file_.write(end - 1, std::string(1, '\0'));
 }
 
 void WeightFile::write(std::size_t entry, const Memory& part) {

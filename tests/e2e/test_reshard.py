@@ -148,6 +148,25 @@ def test_meta_warns_of_what_params_json_cannot_say(folder, tmp_path):
     assert json.loads((back / "config.json").read_text()) == config
 
 
+@pytest.mark.long
+def test_meta_files_of_many_tensors_open_in_torch_and_here(folder, tmp_path):
+    model = Llama(layers=1)
+    extras = {f"extra.{i}": torch.tensor([i]) for i in range(50_000)}
+    write_safetensors(folder, model.hf_tensors() | extras, model.hf_config())
+    out = reshard(folder, tmp_path / "out", "--to", "meta")
+    [shard] = read_meta(out)
+    assert [shard[name].item() for name in extras] == list(range(50_000))
+    assert verify(folder, out)["ok"]
+
+
+@pytest.mark.long
+def test_more_shards_than_an_index_may_list_are_refused(folder, tmp_path):
+    write_safetensors(folder, {f"t{i}": torch.ones(1) for i in range(50_001)})
+    outcome = run("reshard", folder, tmp_path / "out", "--to", "hf", "--max-shard-size", 4)
+    outcome.failed(1, "index.json: would not load again", "50000 files", "larger shards")
+    assert not (tmp_path / "out").exists()
+
+
 def test_meta_files_hold_any_dtype(folder, tmp_path):
     model = Llama(layers=1)
     dtypes = [torch.bool, torch.int64, torch.uint16, torch.float8_e4m3fn, torch.complex64]

@@ -6,6 +6,7 @@ add_executable(unit_tests
   output_folder_test.cpp
   parser_test.cpp
   planner_test.cpp
+  read_back_test.cpp
   simple_json_test.cpp
   text_test.cpp
   threads_test.cpp
