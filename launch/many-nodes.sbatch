@@ -26,7 +26,8 @@ if [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} ]]; then
   per_node=${SLURM_GPUS_ON_NODE:-1}
   step+=(--ntasks $((per_node * SLURM_JOB_NUM_NODES)) --ntasks-per-node "$per_node")
 fi
-if [[ -v SLURM_GPUS_PER_TASK ]]; then
+# Since 23.11, Slurm tells of --gpus-per-task only in SLURM_TRES_PER_TASK.
+if [[ -v SLURM_GPUS_PER_TASK || ${SLURM_TRES_PER_TASK:-} == *gres[/:]gpu[:=]* ]]; then
   # NCCL may fail to connect ranks that cannot see each other's cards.
   step+=(--gpu-bind=none)
 elif [[ -v SLURM_GPUS_ON_NODE && ! -v SLURM_GPUS_PER_NODE && ! -v SLURM_GPUS ]]; then

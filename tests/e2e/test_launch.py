@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -53,6 +54,28 @@ def test_job_files_hold_valid_options(checkpoint, tmp_path, job):
         run("reshard", checkpoint, tmp_path / "out", "--config", job, *report).succeeded()
     else:
         run("load", checkpoint, "--device", "cpu", "--config", job, *report, ranks=2).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpu_options"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1"}, ["--gpu-bind=none"]),
+        ({"SLURM_TRES_PER_TASK": "gres/gpu:1"}, ["--gpu-bind=none"]),
+        ({"SLURM_TRES_PER_TASK": "cpu=4,gres/gpu:h100=1"}, ["--gpu-bind=none"]),
+        ({"SLURM_TRES_PER_TASK": "gres/gpu=1"}, ["--gpu-bind=none"]),
+        ({"SLURM_TRES_PER_TASK": "cpu=4"}, ["--gres", "gpu:2"]),
+    ],
+    ids=["up to 23.02", "23.11", "later, with a type", "later", "only CPUs for each task"],
+)
+def test_the_batch_script_lets_tasks_see_all_gpus(tmp_path, variables, gpu_options):
+    """The variables are spelled as in those releases' sources. This srun prints its arguments."""
+    for program in ["srun", "squeue"]:
+        (tmp_path / program).symlink_to(shutil.which("echo"))
+    job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_GPUS_ON_NODE": "2", "TPLOAD": "tpload"}
+    environment = job | variables | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    outcome = execute(["bash", ROOT / "launch" / "many-nodes.sbatch", "model"], environment, 120)
+    options = outcome.succeeded().stdout.partition("--cpu-bind=none")[2].split()
+    assert options == [*gpu_options, "tpload", "load", "model"]
 
 
 def load_alone(checkpoint, environment):
