@@ -1,4 +1,4 @@
-"""Checkpoints of more files than a process may open."""
+"""Files are opened more than once: there may be too many to hold, and a mount may forget them."""
 
 import os
 
@@ -7,10 +7,10 @@ import torch
 
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_safetensors
-from support.command import BUILD, execute
+from support.command import BUILD, execute, run
 from support.models import random_tensors
 from support.programs import mpirun
-from support.resharding import read_hf
+from support.resharding import faulty, read_hf
 from support.saved import read_ranks
 
 TENSORS = random_tensors({f"t{i}": (64, 64) for i in range(240)}, torch.float32)
@@ -49,3 +49,11 @@ def test_more_threads_than_descriptors(source, tmp_path):
 
 def test_doctor(source):
     assert "/s" in run_limited("doctor", source, "--device", "cpu").stdout
+
+
+def test_a_new_inode_number_is_a_change_only_where_numbers_last(source, tmp_path):
+    fuse, ext4 = 0x65735546, 0xEF53
+    load = ("load", source, "--device", "cpu", "--save", tmp_path / "out")
+    run(*load, rank_environment=faulty("inodes", file_system=ext4)).failed(1, "changed after")
+    run(*load, rank_environment=faulty("inodes", file_system=fuse)).succeeded()
+    assert_ranks_hold(read_ranks(tmp_path / "out"), [TENSORS])
