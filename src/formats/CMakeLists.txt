@@ -3,6 +3,7 @@ add_sources(tpload_core
   checkpoint_path.cpp
   dcp.cpp
   dcp_metadata.cpp
+  hub_cache.cpp
   indexed.cpp
   manifest.cpp
   megatron.cpp

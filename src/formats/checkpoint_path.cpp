@@ -3,21 +3,12 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/environment.h"
 #include "core/text.h"
+#include "formats/hub_cache.h"
 #include "formats/readers.h"
 
 namespace tpload {
 namespace {
-
-std::string hub_cache_folder() {
-  for (const char* variable : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
-    if (const auto folder = environment(variable)) return *folder;
-  }
-  const std::string cache =
-      environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or("") + "/.cache");
-  return environment("HF_HOME").value_or(cache + "/huggingface") + "/hub";
-}
 
 /// Only its name tells that a folder holds one Megatron rank's slices, and "." or a link hides it.
 std::string with_rank_folder_named(const std::string& path) {

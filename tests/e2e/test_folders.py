@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 
 import pytest
@@ -139,6 +140,36 @@ def test_cache_snapshot_by_path_and_by_model_id(load, tmp_path):
     assert str(snapshot) in run("inspect", "org/tiny", **cache).succeeded().stdout
     (repository / "blobs" / "b10b0").unlink()
     run("inspect", "org/tiny", **cache).failed(1, "config.json", "b10b0")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"HF_HOME": "~/hf"},
+        {"HF_HOME": "$SCRATCH/hf"},
+        {"HF_HOME": "${SCRATCH}s/$NOT_SET/${NOT_SET}/it's $/${"},
+        {"HF_HOME": "$NESTED/hf", "NESTED": "~/nested"},
+        {"HF_HOME": "~no-such-user/hf"},
+        {"HF_HOME": "~/unused", "HF_HUB_CACHE": "~/$BLANK/models", "BLANK": ""},
+        {"HUGGINGFACE_HUB_CACHE": "$SCRATCH"},
+        {"XDG_CACHE_HOME": "~/caches"},
+    ],
+    ids=str,
+)
+def test_the_cache_is_where_huggingface_hub_has_it(tmp_path, monkeypatch, variables):
+    from huggingface_hub import constants
+
+    for name in ["HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME"]:
+        monkeypatch.delenv(name, raising=False)
+    places = {"HOME": tmp_path / "home", "SCRATCH": tmp_path / "a scratch"}
+    for name, value in (places | variables).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.chdir(tmp_path)
+    cache = (tmp_path / runpy.run_path(constants.__file__)["HF_HUB_CACHE"]).resolve()
+    assert cache.is_relative_to(tmp_path)
+    write_hf(cache / "models--org--tiny" / "snapshots" / "0a1b", MODEL)
+    assert "0a1b" in run("inspect", "org/tiny@0a1b").succeeded().stdout
 
 
 def test_loading_writes_nothing_into_a_read_only_folder(load, folder):
