@@ -34,6 +34,20 @@ def test_more_tensors_than_a_process_may_open_files(folder, tmp_path):
         assert torch.equal(torch.frombuffer(written, dtype=torch.float32), tensors[name].flatten())
 
 
+def test_accelerate_reads_every_dtype(folder, tmp_path):
+    pytest.importorskip("accelerate", "1.15", reason="earlier versions cannot offload fp8")
+    eight_bits = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+    names = ["bool", "complex64", "bfloat16", "float16", "float32", "float64"]
+    names += [f"{sign}int{bits}" for sign in ["", "u"] for bits in [8, 16, 32, 64]]
+    names += [f"float8_{kind}" for kind in eight_bits]
+    tensors = {name: torch.arange(6.0).reshape(2, 3).to(getattr(torch, name)) for name in names}
+    tensors["scalar"] = torch.tensor(1.5).to(torch.float8_e4m3fn)
+    write_safetensors(folder, tensors)
+    as_stored = [f"--keep-stored={name}" for name in ["bfloat16", "float16", "float32", "float64"]]
+    offload(folder, tmp_path / "offload", *as_stored).succeeded()
+    assert_ranks_hold([read_offloaded(tmp_path / "offload")], [tensors])
+
+
 @pytest.mark.parametrize(("room", "left"), [(0, {}), (500_000, {"index.json": b"{}\n"})])
 def test_a_full_disk_leaves_no_unlisted_file(folder, tmp_path, room, left):
     tensors = random_tensors({"small": (5, 3), "large": (1000, 300)}, torch.float32)
