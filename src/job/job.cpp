@@ -257,8 +257,11 @@ Error Job::fail(const Error& error) {
   try {
     if (!verdict_ && rank_ != 0) {
       post(0, Kind::failed, error_to_wire(error));
+      // A library's rank 0 may make its call much later, and must then still find the others.
+      const bool rank_zero_has_joined = !hosts_.front().empty();
+      const bool may_leave = rank_zero_has_joined || hooks_.on_failure;
       Deadline deadline(kVerdictPatience + kTakeoverSpread * rank_ / size_);
-      wait_until([&] { return verdict_ || (hooks_.on_failure && deadline.has_passed()); },
+      wait_until([&] { return verdict_ || (may_leave && deadline.has_passed()); },
                  &Job::keep_in_touch);
       take_over(own_failure(error));
       wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);

@@ -28,7 +28,7 @@ class Job {
     std::function<void(const Progress&)> on_progress;
 
     /// Called once, before any clean-up that might block. `reporter` is true on one rank. It is for
-    /// a program that then ends, so with it a failed rank waits only briefly for rank 0.
+    /// a program that then ends, so with it a failed rank does not wait for rank 0 to join.
     std::function<void(const Error&, bool reporter)> on_failure;
 
     /// Called very often, for as long as the driving thread is not stuck. It must not throw.

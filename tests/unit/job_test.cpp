@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
+#include <latch>
 #include <thread>
 
 #include "thread_ranks.h"
@@ -66,6 +67,22 @@ TEST_F(Jobs, AStoppedRankZeroIsReportedByRankOne) {
   });
   EXPECT_THAT(errors, Each(HasSubstr("no answer from rank 0 on ")));
   EXPECT_EQ(reports, 1);
+}
+
+TEST(LibraryJobs, AFailureIsThrownWhileRankZeroIsStuck) {
+  std::latch told(2);
+  const auto errors = run_thread_ranks(3, 60, [&](Job& job) {
+    if (job.rank() == 0) return told.wait();
+    try {
+      if (job.rank() == 2) throw failure("disk gone");
+      job.barrier();
+    } catch (const Error& error) {
+      job.fail(error);
+      told.count_down();
+      throw;
+    }
+  });
+  EXPECT_THAT(errors, Each(testing::MatchesRegex("rank 2 on .*: disk gone")));
 }
 
 TEST(Watch, TimeInWhichRankZeroWasStoppedIsNotTheOthersSilence) {

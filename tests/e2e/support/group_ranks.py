@@ -136,6 +136,40 @@ def a_rank_that_stays_away_is_named(scratch, rank):
     assert_loads(scratch)
 
 
+def load_while_stuck(scratch, rank, stuck, failing=None, **options):
+    """One rank stays in its callback until all the others have left the call."""
+    left = scratch / f"left-{stuck}-{failing}"
+    left.mkdir(exist_ok=True)
+
+    def on_progress(progress):
+        if progress.phase == "plan" and rank == stuck:
+            (left / "stuck").touch()
+            wait_for(lambda: len(list(left.iterdir())) == RANKS, "the others' errors", 120)
+        if progress.phase == "plan" and rank == failing:
+            wait_for((left / "stuck").exists, "the stuck rank")
+            raise tpload.Error("disk gone")
+
+    with pytest.raises(tpload.Error) as raised:
+        tpload.load(scratch / "llama", on_progress=on_progress, **OPTIONS | options)
+    if rank != stuck:
+        (left / str(rank)).touch()
+    dist.barrier()
+    assert_loads(scratch)
+    return str(raised.value)
+
+
+@check
+def a_stuck_rank_is_named_and_raises_once_it_is_free(scratch, rank):
+    assert "no answer from rank 2" in load_while_stuck(scratch, rank, stuck=2, timeout=3)
+
+
+@check
+def a_failure_does_not_await_a_stuck_rank_zero(scratch, rank):
+    error = load_while_stuck(scratch, rank, stuck=0, failing=1)
+    assert error.startswith("rank 1 ")
+    assert "disk gone" in error
+
+
 @check
 def saved_shards_load_on_other_ranks(scratch, rank):
     tpload.save(assert_loads(scratch), scratch / "saved")
