@@ -1,5 +1,7 @@
 #include "core/json_text.h"
 
+#include <iconv.h>
+
 #include <algorithm>
 
 #include "core/byte_size.h"
@@ -71,19 +73,23 @@ void check_json_limits(std::string_view text, int64_t most_values) {
 }
 
 std::optional<std::string> json_from_utf16(std::string_view text) {
-  const bool big_endian = text.starts_with("\xfe\xff");
-  if (!big_endian && !text.starts_with("\xff\xfe")) return std::nullopt;
-  std::string narrow;
-  for (std::size_t i = 2; i + 1 < text.size(); i += 2) {
-    const unsigned high = static_cast<unsigned char>(text[big_endian ? i : i + 1]);
-    const unsigned code = high << 8U | static_cast<unsigned char>(text[big_endian ? i + 1 : i]);
-    if (code < 0x80) {
-      narrow += static_cast<char>(code);
-    } else {
-      append_escape(narrow, code);
-    }
-    if (std::ssize(narrow) > kLongestJson) throw oversized_json(format_byte_size(kLongestJson));
-  }
+  if (!text.starts_with("\xfe\xff") && !text.starts_with("\xff\xfe")) return std::nullopt;
+  // A byte that is left over is the line break that a Unix tool added.
+  std::size_t unread = text.size() / 2 * 2;
+  std::string narrow(std::min<std::size_t>(unread / 2 * 3, kLongestJson), '\0');
+  std::size_t room = narrow.size();
+  char* from = const_cast<char*>(text.data());
+  char* to = narrow.data();
+
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1)
+    throw failure("is UTF-16, which iconv cannot convert here; save it as UTF-8");
+  const int code = iconv(converter, &from, &unread, &to, &room) == SIZE_MAX ? errno : 0;
+  iconv_close(converter);
+  if (code == E2BIG) throw oversized_json(format_byte_size(kLongestJson));
+  if (code != 0)
+    throw failure("not valid JSON: bad UTF-16 at byte ", from - text.data(), "; save it as UTF-8");
+  narrow.resize(narrow.size() - room);
   return narrow;
 }
 

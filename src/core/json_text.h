@@ -16,8 +16,8 @@ inline constexpr int64_t kMostJsonValues = 4'000'000;
 /// Throws past the limits on nesting, on the number of values, and on the length of each.
 void check_json_limits(std::string_view text, int64_t most_values);
 
-/// Empty unless `text` is UTF-16, as Windows PowerShell writes it. Other characters than ASCII
-/// become JSON escapes.
+/// The text as UTF-8. Empty unless it is UTF-16 with a byte-order mark, as Windows PowerShell
+/// writes it.
 std::optional<std::string> json_from_utf16(std::string_view text);
 
 /// Empty unless `text` has Python's NaN or Infinity, which become null.

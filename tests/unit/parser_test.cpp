@@ -99,6 +99,22 @@ TEST(Json, LimitsNestingAndValues) {
             R"(["\"[NaN\\",null,null,-1])");
 }
 
+TEST(Json, ReadsUtf16InEitherByteOrder) {
+  const auto bytes_of = [](std::u16string_view text, bool big_endian = false) {
+    std::string bytes;
+    for (const char16_t unit : text)
+      bytes += field_of(big_endian ? __builtin_bswap16(unit) : unit, 2);
+    return bytes;
+  };
+  for (const bool big_endian : {true, false, true}) {
+    const std::string bytes = bytes_of(u"\uFEFF[\"é中😀\", NaN]\r\n", big_endian);
+    EXPECT_EQ(parse_json(bytes).dump(), R"(["é中😀",null])");
+    EXPECT_EQ(parse_json(bytes + '\n'), parse_json(bytes));
+  }
+  const std::string half_a_pair = bytes_of(u"\uFEFF\"\xd83d\"");
+  EXPECT_THAT(error_of([&] { parse_json(half_a_pair); }), HasSubstr("bad UTF-16 at byte 4"));
+}
+
 TEST(Json, OrderedKeepsOrderAndRefusesRepeats) {
   const std::string text = R"({"b":[1,{"b":-2.5,"a":[]}],"a":{"z":null,"y":true},"c":"x"})";
   EXPECT_EQ(parse_ordered_json(text).dump(), text);
