@@ -1,5 +1,7 @@
 #include "formats/series.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <map>
 
@@ -10,11 +12,12 @@ namespace tpload {
 namespace {
 
 constexpr std::string_view kDigits = "0123456789";
+constexpr std::size_t kMostDigits = 9;
 
 /// Takes a run of digits off the front, unless it is too long to count files.
 std::optional<int64_t> take_number(std::string_view& text) {
   const std::size_t length = std::min(text.find_first_not_of(kDigits), text.size());
-  const auto number = length > 9 ? std::nullopt : parse_integer(text.substr(0, length));
+  const auto number = length > kMostDigits ? std::nullopt : parse_integer(text.substr(0, length));
   text.remove_prefix(length);
   return number;
 }
@@ -38,16 +41,16 @@ std::optional<std::vector<int64_t>> match_numbers(std::string_view pattern, std:
 }
 
 bool matches_pattern(std::string_view pattern, std::string_view name) {
-  const std::size_t star = pattern.find('*');
-  if (star == std::string_view::npos) return match_numbers(pattern, name).has_value();
-  for (std::size_t begin = 0; begin <= name.size(); ++begin) {
-    if (!match_numbers(pattern.substr(0, star), name.substr(0, begin))) continue;
-    for (std::size_t end = begin; end <= name.size(); ++end) {
-      if (matches_pattern(pattern.substr(star + 1), name.substr(end))) return true;
+  std::string glob;
+  for (const char next : pattern) {
+    if (next == '#') {
+      glob += "[[:digit:]]";
+      for (std::size_t i = 1; i < kMostDigits; ++i) glob += "?([[:digit:]])";
+    } else {
+      glob += next;
     }
-    break;
   }
-  return false;
+  return fnmatch(glob.c_str(), std::string(name).c_str(), FNM_EXTMATCH) == 0;
 }
 
 int64_t Series::number(std::size_t index) const {

@@ -12,7 +12,7 @@ namespace tpload {
 /// The numbers in `name`, if it matches a pattern in which '#' stands for a run of digits.
 std::optional<std::vector<int64_t>> match_numbers(std::string_view pattern, std::string_view name);
 
-/// The same test, where '*' also stands for any text.
+/// The same test, where the rest of the pattern is a shell's: '*' stands for any text.
 bool matches_pattern(std::string_view pattern, std::string_view name);
 
 /// File names that differ only in one number.

@@ -4,6 +4,7 @@
 #include "formats/dcp.h"
 #include "formats/open_catalog.h"
 #include "formats/pickle.h"
+#include "formats/series.h"
 #include "formats/weight_index.h"
 #include "model/expression.h"
 #include "scratch_folder.h"
@@ -130,6 +131,14 @@ TEST(Json, OutputCannotDriveATerminal) {
 
 TEST(Expressions, BytesThatAreNoTextGetAnError) {
   EXPECT_THAT(error_of([] { evaluate("1 + '\xe6l'", {}); }), HasSubstr("expected a number"));
+}
+
+TEST(Patterns, MatchWholeNamesAndShortNumbers) {
+  for (const char* name : {"-of-5.bin", "-of-000000005.model.pth", "-of-5.\xff[", "-of-5."})
+    EXPECT_TRUE(matches_pattern("-of-#.*", name)) << name;
+  for (const char* name : {"-of-.bin", "-of-0000000005.bin", "-of-5", "a-of-5.bin", "-of-#.bin"})
+    EXPECT_FALSE(matches_pattern("-of-#.*", name)) << name;
+  EXPECT_TRUE(matches_pattern("*.distcp", ".hidden.distcp"));
 }
 
 TEST(Index, GivesEachFileOneSpelling) {
