@@ -19,7 +19,7 @@ void require_copies(Storage& storage, const Catalog& catalog,
   std::vector<Piece> pieces;
   for (const StoredTensor* part : parts)
     std::ranges::copy(part->pieces, std::back_inserter(pieces));
-  const std::vector<std::uint64_t> hashes = hash_pieces(storage, catalog.files, pieces);
+  const std::vector<std::uint64_t> hashes = hash_pieces(storage, catalog.files, pieces, kMiB);
   if (std::ranges::adjacent_find(hashes, std::not_equal_to()) == hashes.end()) return;
   throw failure(printable(catalog.folder), ": tensor ", in_quotes(parts.front()->name),
                 " differs between the shards, so each may hold a slice of it; give its size, ",

@@ -8,18 +8,18 @@
 namespace tpload {
 namespace {
 
-/// Shards that differ at all differ throughout, and `inspect` must stay quick.
-constexpr int64_t kSampleBytes = 64 * kKiB;
+/// Scales that differ at all differ throughout. They are many, and `inspect` must stay quick.
+constexpr int64_t kScaleSampleBytes = 64 * kKiB;
 
-std::uint64_t hash_elements(const File& file, const View& stored) {
+std::uint64_t hash_elements(const File& file, const View& stored, int64_t sample_bytes) {
   std::optional<Box> sample;
-  for_each_window(View::dense(stored.box, stored.dtype), kSampleBytes, [&](const View& window) {
+  for_each_window(View::dense(stored.box, stored.dtype), sample_bytes, [&](const View& window) {
     if (!sample) sample = window.box;
   });
   if (!sample) return 0;
   const View dense = View::dense(*sample, stored.dtype);
   std::string elements(dense.bytes(), '\0');
-  for_each_window(stored.narrowed(*sample), kSampleBytes, [&](View window) {
+  for_each_window(stored.narrowed(*sample), sample_bytes, [&](View window) {
     std::string bytes = file.read(window.byte_range());
     window.offset = 0;
     copy_elements({reinterpret_cast<std::byte*>(bytes.data()), window},
@@ -31,7 +31,7 @@ std::uint64_t hash_elements(const File& file, const View& stored) {
 }  // namespace
 
 std::vector<std::uint64_t> hash_pieces(Storage& storage, const std::vector<SourceFile>& files,
-                                       const std::vector<Piece>& pieces) {
+                                       const std::vector<Piece>& pieces, int64_t sample_bytes) {
   std::map<int, std::vector<std::size_t>> by_file;
   for (std::size_t i = 0; i < pieces.size(); ++i) by_file[pieces[i].file].push_back(i);
   std::vector<std::uint64_t> hashes(pieces.size());
@@ -39,7 +39,7 @@ std::vector<std::uint64_t> hash_pieces(Storage& storage, const std::vector<Sourc
     const std::vector<std::size_t>& indices = entry.second;
     const std::string found = storage.parse(files[entry.first].path, [&](const File& file) {
       WireWriter writer;
-      for (const std::size_t i : indices) writer(hash_elements(file, pieces[i].view));
+      for (const std::size_t i : indices) writer(hash_elements(file, pieces[i].view, sample_bytes));
       return writer.take();
     });
     WireReader reader(found);
@@ -70,7 +70,8 @@ void require_equal_scales(Storage& storage, const Checkpoint& checkpoint) {
       }
     }
   }
-  const std::vector<std::uint64_t> hashes = hash_pieces(storage, checkpoint.files, samples);
+  const std::vector<std::uint64_t> hashes =
+      hash_pieces(storage, checkpoint.files, samples, kScaleSampleBytes);
   for (const auto& [name, first, other] : pairs) {
     if (hashes[first] == hashes[other]) continue;
     throw failure(printable(checkpoint.files[samples[other].file].path), ": tensor ",

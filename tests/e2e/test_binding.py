@@ -44,6 +44,15 @@ def test_head_sliced_over_the_shards_is_not_taken_for_copies(folder):
     try_load(write_shards(folder, body, [head, other])).failed(1, "score.weight", "a slice")
 
 
+def test_slices_of_a_head_that_begin_alike_are_not_taken_for_copies(folder):
+    body, _ = classifier()
+    head = torch.zeros(2**20 // (2 * MODEL.hidden), MODEL.hidden, dtype=MODEL.dtype)
+    other = head.clone()
+    other[-1, -1] = 1
+    shards = write_shards(folder, body, [{"score.weight": head}, {"score.weight": other}])
+    try_load(shards).failed(1, "score.weight", "a slice")
+
+
 @pytest.mark.parametrize("prefix", ["module.", "model."])
 def test_head_is_found_under_a_wrapper(folder, prefix):
     body, head = classifier()
