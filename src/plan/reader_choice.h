@@ -42,6 +42,7 @@ class ReaderChoice {
   std::vector<int64_t> seat_load_;
   int64_t outsiders_load_ = 0;  ///< What is read for holders that cannot see the file.
   std::map<std::vector<int>, Readers> readers_;  ///< By the files of a piece.
+  std::vector<int> files_sought_;                ///< Kept, so that a look-up allocates nothing.
 };
 
 }  // namespace tpload
