@@ -34,6 +34,9 @@ add_link_options(LINKER:--enable-new-dtags)
 
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+# Its package matches one minor version only, so the version is left open. It takes 3.0 or later.
+find_package(simdjson REQUIRED)
+find_package(hwy 1.0 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(ZLIB REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)

@@ -12,6 +12,8 @@ dependencies:
   - ccache
   - openmpi
   - nlohmann_json >=3.10
+  - simdjson >=3.0
+  - libhwy >=1.0
   - cli11 >=2.1
   - pybind11
   - setuptools >=70.1

@@ -29,6 +29,14 @@ install_with_run_path(tpload_cuda "${gpu_folders}" DESTINATION lib COMPONENT run
 install_with_run_path(tpload_python "$ORIGIN/lib" DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
 install_with_run_path(tpload "$ORIGIN;${LibTorch_LIBRARY_DIR}" DESTINATION lib COMPONENT cpp)
 
+# A wheel may land on a machine that has neither, or has another version.
+foreach(library hwy::hwy simdjson::simdjson)
+  get_target_property(type ${library} TYPE)
+  if(type STREQUAL SHARED_LIBRARY)
+    install(IMPORTED_RUNTIME_ARTIFACTS ${library} LIBRARY DESTINATION lib COMPONENT python EXCLUDE_FROM_ALL)
+  endif()
+endforeach()
+
 # All that a wheel holds.
 add_custom_target(tpload_wheel_parts)
 foreach(target tpload_command tpload_mpi tpload_cuda tpload_python)

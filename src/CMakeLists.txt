@@ -4,7 +4,7 @@ set_target_properties(tpload_core PROPERTIES UNITY_BUILD_MODE GROUP BUILD_RPATH 
 target_include_directories(tpload_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(tpload_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(tpload_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads
-                                  PRIVATE ZLIB::ZLIB ${CMAKE_DL_LIBS})
+                                  PRIVATE hwy::hwy simdjson::simdjson ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 # Under CMAKE_UNITY_BUILD, a folder's sources are compiled as one file.
 function(add_sources target)

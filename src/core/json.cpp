@@ -3,9 +3,7 @@
 #include <set>
 
 #include "core/errors.h"
-#include "core/json_events.h"
 #include "core/json_text.h"
-#include "core/simple_json.h"
 
 namespace tpload {
 namespace {
@@ -20,21 +18,18 @@ Error syntax_error(const nlohmann::json::exception& error) {
   return failure("not valid JSON: ", printable(message.substr(message.find("] ") + 2, 300)));
 }
 
-/// Passes `parse` the text as plain UTF-8 JSON, once it is known to be within the limits.
-template <class Parse>
-auto with_plain_json(std::string_view text, bool non_finite_is_null, const Parse& parse) {
-  const auto narrow = json_from_utf16(text);
-  if (narrow) text = *narrow;
-  check_json_limits(text, most_values_in(text));
-  const auto finite = non_finite_is_null ? json_with_nulls(text) : std::nullopt;
-  return parse(finite ? *finite : text);
-}
-
 /// The library's own builder searches an ordered object for each new key, which is quadratic.
-class OrderedBuilder final : public JsonEvents {
+class OrderedBuilder final : public nlohmann::json_sax<Json> {
  public:
   explicit OrderedBuilder(Json& root) : root_(root) {}
 
+  bool null() override { return scalar(nullptr); }
+  bool boolean(bool value) override { return scalar(value); }
+  bool number_integer(int64_t value) override { return scalar(value); }
+  bool number_unsigned(std::uint64_t value) override { return scalar(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return scalar(value); }
+  bool string(std::string& text) override { return scalar(std::move(text)); }
+  bool binary(binary_t& /*value*/) override { return scalar(nullptr); }
   bool start_object(std::size_t /*elements*/) override { return open(Json::object()); }
   bool start_array(std::size_t /*elements*/) override { return open(Json::array()); }
   bool end_object() override { return end_array(); }
@@ -52,6 +47,11 @@ class OrderedBuilder final : public JsonEvents {
     return true;
   }
 
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) override {
+    throw syntax_error(error);
+  }
+
  private:
   struct Open {
     Json* container;
@@ -64,8 +64,8 @@ class OrderedBuilder final : public JsonEvents {
     return container.is_array() ? container.emplace_back() : container.back();
   }
 
-  bool scalar(const Json& value) override {
-    next_place() = value;
+  bool scalar(Json value) {
+    next_place() = std::move(value);
     return true;
   }
 
@@ -78,26 +78,21 @@ class OrderedBuilder final : public JsonEvents {
   std::vector<Open> open_;
 };
 
-void send_events(std::string_view text, bool non_finite_is_null, JsonEvents& events) {
-  with_plain_json(text, non_finite_is_null,
-                  [&](std::string_view plain) { SortedJson::sax_parse(plain, &events); });
-}
-
 }  // namespace
 
-bool JsonEvents::parse_error(std::size_t /*position*/, const std::string& /*token*/,
-                             const nlohmann::json::exception& error) {
-  throw syntax_error(error);
-}
-
-void read_json(std::string_view text, JsonEvents& events) {
-  if (!read_simple_json(text, events)) send_events(text, true, events);
+std::string_view plain_json(std::string_view text, bool non_finite_is_null,
+                            std::string& converted) {
+  if (auto narrow = json_from_utf16(text)) text = converted = std::move(*narrow);
+  check_json_limits(text, most_values_in(text));
+  if (!non_finite_is_null) return text;
+  if (auto finite = json_with_nulls(text)) text = converted = std::move(*finite);
+  return text;
 }
 
 SortedJson parse_json(std::string_view text) {
+  std::string converted;
   try {
-    return with_plain_json(text, true,
-                           [](std::string_view plain) { return SortedJson::parse(plain); });
+    return SortedJson::parse(plain_json(text, true, converted));
   } catch (const nlohmann::json::exception& error) {
     throw syntax_error(error);
   }
@@ -106,7 +101,8 @@ SortedJson parse_json(std::string_view text) {
 Json parse_ordered_json(std::string_view text) {
   Json root;
   OrderedBuilder builder(root);
-  send_events(text, false, builder);
+  std::string converted;
+  Json::sax_parse(plain_json(text, false, converted), &builder);
   return root;
 }
 

@@ -2,19 +2,18 @@
 
 #include <cstring>
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 #include "device/cast_element.h"
 
-namespace tpload {
-namespace {
+// Highway compiles this file once for each target. Its older x86 targets truncate on the way to
+// fp16, and wider vectors gain nothing on a pass that waits for memory.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+#define HWY_TARGET_INCLUDE "device/cast.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
 
-using fp32::bfloat16_nan;
-using fp32::kInfinity;
-using fp32::kMagnitude;
-using fp32::overflow_bits;
+HWY_BEFORE_NAMESPACE();
+namespace tpload::HWY_NAMESPACE {
+namespace {
 
 template <DType From, DType To>
 bool cast_each(const std::byte* source, std::byte* target, int64_t count) {
@@ -28,120 +27,124 @@ bool cast_each(const std::byte* source, std::byte* target, int64_t count) {
   return finite;
 }
 
-#if defined(__x86_64__)
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_NEON
 
-bool has_vector_casts() {
-  static const bool present = __builtin_cpu_supports("avx2");  // F16C is older.
-  return present;
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr hn::ScalableTag<int32_t> kWords;
+constexpr hn::ScalableTag<float> kFloats;
+constexpr hn::Rebind<std::uint16_t, decltype(kWords)> kShorts;
+constexpr hn::Rebind<hwy::float16_t, decltype(kWords)> kHalves;
+constexpr int64_t kLanes = hn::MaxLanes(kWords);
+using Words = hn::Vec<decltype(kWords)>;
+
+// As bytes, since the pointers need no alignment.
+template <class Tag>
+hn::Vec<Tag> load(Tag tag, const std::byte* source) {
+  const hn::Repartition<std::uint8_t, Tag> bytes;
+  return hn::BitCast(tag, hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(source)));
 }
 
-/// A cast's target is fresh memory, and the processor's own prefetching does not keep up with it.
-void prefetch_for_writing(const std::byte* target) {
-  constexpr int64_t kAhead = 2048;
-  __builtin_prefetch(target + kAhead, 1);
+template <class Tag>
+void store(hn::Vec<Tag> values, Tag /*tag*/, std::byte* target) {
+  const hn::Repartition<std::uint8_t, Tag> bytes;
+  hn::StoreU(hn::BitCast(bytes, values), bytes, reinterpret_cast<std::uint8_t*>(target));
 }
 
-/// Eight elements at a time, through fp32.
+template <DType From>
+Words load_as_fp32(const std::byte* source) {
+  if (From == DType::float32) return load(kWords, source);
+  if (From == DType::bfloat16)
+    return hn::ShiftLeft<16>(hn::PromoteTo(kWords, load(kShorts, source)));
+  return hn::BitCast(kWords, hn::PromoteTo(kFloats, load(kHalves, source)));
+}
+
+/// In the upper half of each word. Highway's own cast truncates in some versions.
+template <DType From>
+Words round_to_bfloat16(Words bits) {
+  const Words odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));
+  const Words magnitude = hn::And(bits, hn::Set(kWords, fp32::kMagnitude));
+  return hn::IfThenElse(hn::Gt(magnitude, hn::Set(kWords, fp32::kInfinity)),
+                        hn::Set(kWords, fp32::bfloat16_nan(From) << 16),
+                        hn::Add(bits, hn::Add(odd, hn::Set(kWords, 0x7fff))));
+}
+
 template <DType From, DType To>
-__attribute__((target("avx2,f16c"))) bool cast_vectors(const std::byte* source, std::byte* target,
-                                                       int64_t count) {
-  const __m256i magnitude_mask = _mm256_set1_epi32(kMagnitude);
-  const __m256i infinity = _mm256_set1_epi32(kInfinity);
-  __m256i largest_finite = _mm256_setzero_si256();
-  for (; count >= 8; count -= 8, source += 8 * width(From), target += 8 * width(To)) {
-    prefetch_for_writing(target);
-    __m256i bits;
-    if constexpr (From == DType::float32) {
-      bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
-    } else {
-      const __m128i narrow = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
-      bits = From == DType::float16 ? _mm256_castps_si256(_mm256_cvtph_ps(narrow))
-                                    : _mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16);
-    }
-    const __m256i magnitude = _mm256_and_si256(bits, magnitude_mask);
-    if constexpr (can_overflow(From, To)) {
-      const __m256i finite = _mm256_and_si256(magnitude, _mm256_cmpgt_epi32(infinity, magnitude));
-      largest_finite = _mm256_max_epi32(largest_finite, finite);
-    }
-    if constexpr (To == DType::float32) {
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), bits);
-    } else if constexpr (To == DType::float16) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
-                       _mm256_cvtps_ph(_mm256_castsi256_ps(bits), _MM_FROUND_TO_NEAREST_INT));
-    } else {
-      const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-      const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
-      const __m256i rounded = _mm256_blendv_epi8(
-          _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16),
-          _mm256_set1_epi32(bfloat16_nan(From)), _mm256_cmpgt_epi32(magnitude, infinity));
-      _mm_storeu_si128(
-          reinterpret_cast<__m128i*>(target),
-          _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
-    }
+HWY_INLINE void store_from_fp32(Words first, Words second, std::byte* target) {
+  if constexpr (To == DType::float32) {
+    store(first, kWords, target);
+    store(second, kWords, target + kLanes * width(To));
+  } else if constexpr (To == DType::float16) {
+    store(hn::DemoteTo(kHalves, hn::BitCast(kFloats, first)), kHalves, target);
+    store(hn::DemoteTo(kHalves, hn::BitCast(kFloats, second)), kHalves,
+          target + kLanes * width(To));
+  } else {
+    const hn::ScalableTag<std::uint16_t> both;
+    store(hn::ConcatOdd(both, hn::BitCast(both, round_to_bfloat16<From>(second)),
+                        hn::BitCast(both, round_to_bfloat16<From>(first))),
+          both, target);
   }
-  const __m256i too_large =
-      _mm256_cmpgt_epi32(largest_finite, _mm256_set1_epi32(overflow_bits(To) - 1));
-  const bool finite = _mm256_movemask_epi8(too_large) == 0;
+}
+
+/// Casts through fp32, and looks for overflows among the stored bits, of which more fit a vector.
+template <DType From, DType To>
+bool cast_many(const std::byte* source, std::byte* target,
+               int64_t count) requires(From != DType::float64 && To != DType::float64) {
+  using Stored = std::make_signed_t<BitsOf<From>>;
+  constexpr int kDropped = 32 - 8 * width(From);
+  // With one more in the exponent, infinities and NaNs turn negative.
+  constexpr Stored kExponentUnit = (fp32::kFraction + 1) >> kDropped;
+  constexpr auto kLargestThatFits = ((fp32::overflow_bits(To) - 1) >> kDropped) + kExponentUnit;
+  constexpr hn::ScalableTag<Stored> kStored;
+  auto largest = hn::Zero(kStored);
+  const auto look_at = [&](const std::byte* values) HWY_ATTR {
+    const auto magnitude =
+        hn::And(load(kStored, values), hn::Set(kStored, fp32::kMagnitude >> kDropped));
+    largest = hn::Max(largest, hn::Add(magnitude, hn::Set(kStored, kExponentUnit)));
+  };
+  for (; count >= 2 * kLanes; count -= 2 * kLanes) {
+    // The target is fresh memory, and the processor's own prefetching does not keep up with it.
+    __builtin_prefetch(target + 2048, 1);
+    const std::byte* second = source + kLanes * width(From);
+    if (can_overflow(From, To)) look_at(source);
+    if (can_overflow(From, To) && From == DType::float32) look_at(second);
+    store_from_fp32<From, To>(load_as_fp32<From>(source), load_as_fp32<From>(second), target);
+    source += 2 * kLanes * width(From);
+    target += 2 * kLanes * width(To);
+  }
+  const bool finite = hn::AllFalse(kStored, hn::Gt(largest, hn::Set(kStored, kLargestThatFits)));
   return cast_each<From, To>(source, target, count) && finite;
 }
 
-/// The commonest cast, in fewer instructions: it looks for overflows before it widens.
-template <>
-__attribute__((target("avx2,f16c"))) bool cast_vectors<DType::bfloat16, DType::float16>(
-    const std::byte* source, std::byte* target, int64_t count) {
-  // With one more in the exponent, infinities and NaNs turn negative.
-  constexpr std::int16_t kExponentUnit = 0x80;
-  constexpr std::int16_t kLargestThatFits = overflow_bits(DType::float16) >> 16U;
-  const __m256i zero = _mm256_setzero_si256();
-  __m256i largest = zero;
-  for (; count >= 16; count -= 16, source += sizeof(__m256i), target += sizeof(__m256i)) {
-    prefetch_for_writing(target);
-    const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
-    const __m256i magnitude = _mm256_and_si256(narrow, _mm256_set1_epi16(kMagnitude >> 16U));
-    largest =
-        _mm256_max_epi16(largest, _mm256_add_epi16(magnitude, _mm256_set1_epi16(kExponentUnit)));
-    // Unpacking stays within each half of a register, so the quarters change places first.
-    const __m256i dealt = _mm256_permute4x64_epi64(narrow, _MM_SHUFFLE(3, 1, 2, 0));
-    const __m256 first = _mm256_castsi256_ps(_mm256_unpacklo_epi16(zero, dealt));
-    const __m256 second = _mm256_castsi256_ps(_mm256_unpackhi_epi16(zero, dealt));
-    auto* halves = reinterpret_cast<__m128i*>(target);
-    _mm_storeu_si128(halves, _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
-    _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT));
-  }
-  const __m256i too_large =
-      _mm256_cmpgt_epi16(largest, _mm256_set1_epi16(kLargestThatFits + kExponentUnit));
-  const bool finite = _mm256_movemask_epi8(too_large) == 0;
-  return cast_each<DType::bfloat16, DType::float16>(source, target, count) && finite;
+#endif
+
+template <DType From, DType To>
+bool cast_many(const std::byte* source, std::byte* target, int64_t count) {
+  return cast_each<From, To>(source, target, count);
 }
 
-#endif
-
-template <bool Vectors>
-bool dispatch_cast(DType from, const std::byte* source, DType to, std::byte* target,
-                   int64_t count) {
+bool cast_any(DType from, const std::byte* source, DType to, std::byte* target, int64_t count) {
   return with_castable(from, [&]<DType From>(DTypeConstant<From>) {
     return with_castable(to, [&]<DType To>(DTypeConstant<To>) {
-#if defined(__x86_64__)
-      if constexpr (Vectors && From != DType::float64 && To != DType::float64) {
-        if (has_vector_casts()) return cast_vectors<From, To>(source, target, count);
-      }
-#endif
-      return cast_each<From, To>(source, target, count);
+      return cast_many<From, To>(source, target, count);
     });
   });
 }
 
 }  // namespace
+}  // namespace tpload::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tpload {
+
+HWY_EXPORT(cast_any);
 
 bool fp64_rounds_once() { return TPLOAD_FP64_ROUNDS_ONCE; }
 
 bool cast_run(DType from, const std::byte* source, DType to, std::byte* target, int64_t count) {
-  return dispatch_cast<true>(from, source, to, target, count);
-}
-
-bool cast_run_portably(DType from, const std::byte* source, DType to, std::byte* target,
-                       int64_t count) {
-  return dispatch_cast<false>(from, source, to, target, count);
+  return HWY_DYNAMIC_DISPATCH(cast_any)(from, source, to, target, count);
 }
 
 }  // namespace tpload
+#endif

@@ -19,8 +19,4 @@ bool fp64_rounds_once();
 /// are castable; the pointers need no alignment. False if a finite value became infinite.
 bool cast_run(DType from, const std::byte* source, DType to, std::byte* target, int64_t count);
 
-/// The same without vector instructions.
-bool cast_run_portably(DType from, const std::byte* source, DType to, std::byte* target,
-                       int64_t count);
-
 }  // namespace tpload

@@ -4,10 +4,11 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "core/bulk_json.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
+#include "core/json.h"
 #include "core/json_text.h"
-#include "core/simple_json.h"
 
 namespace tpload {
 namespace {
@@ -16,137 +17,72 @@ static_assert(std::endian::native == std::endian::little, "checkpoints are littl
 
 constexpr int64_t kLengthBytes = 8;
 constexpr const char* kLabelKey = "tpload";
+constexpr const char* kFetchAgain = "the file is damaged, so copy or download it again";
 
-/// Turns the header into tensors as it is parsed: a tree of 100,000 entries would cost more than
-/// reading their weights.
-class HeaderReader final : public JsonEvents {
- public:
-  HeaderReader(FileContents& contents, int64_t data_start)
-      : contents_(contents), data_start_(data_start) {}
+template <class... Parts>
+Error damaged_header(const Parts&... cause) {
+  return failure(cause..., "; ", kFetchAgain);
+}
 
-  bool start_object(std::size_t /*elements*/) override {
-    if (depth_ > 1) other_value();
-    return enter();
+Error malformed_entry() { return damaged_header("its dtype, shape or offsets are malformed"); }
+
+Dims read_dims(BulkValue list) {
+  if (list.type() != BulkType::array) throw malformed_entry();
+  Dims dims;
+  for (BulkValue item : list.get_array()) {
+    std::uint64_t number = 0;
+    if (item.get(number) != simdjson::SUCCESS || number >> 56U != 0) throw malformed_entry();
+    dims.push_back(static_cast<int64_t>(number));
   }
+  return dims;
+}
 
-  bool start_array(std::size_t /*elements*/) override {
-    if (depth_ == 2 && (field_ == Field::shape || field_ == Field::offsets)) {
-      (field_ == Field::shape ? shape_ : offsets_).emplace();
+/// Anything goes in fields that the format does not define.
+View read_entry(BulkValue entry, int64_t data_start) {
+  if (entry.type() != BulkType::object) throw malformed_entry();
+  std::string_view dtype_name;
+  std::optional<Dims> shape;
+  Dims offsets;
+  for_each_member(entry, [&](std::string_view key, BulkValue value) {
+    if (key == "dtype") {
+      if (value.type() != BulkType::string) throw malformed_entry();
+      dtype_name = value.get_string();
+    } else if (key == "shape") {
+      shape = read_dims(value);
+    } else if (key == "data_offsets") {
+      offsets = read_dims(value);
     } else {
-      other_value();
+      skip_value(value);
     }
-    return enter();
+  });
+  if (dtype_name.empty() || !shape || offsets.size() != 2) {
+    throw damaged_header("its dtype, shape or two data_offsets are missing");
   }
-
-  bool end_object() override {
-    if (--depth_ == 1 && !in_metadata()) within_tensor([&] { finish_entry(); });
-    return true;
-  }
-
-  bool end_array() override {
-    --depth_;
-    return true;
-  }
-
-  bool key(std::string& text) override {
-    if (depth_ == 1) {
-      name_ = text;
-      field_ = Field::other;
-      dtype_.clear();
-      shape_ = offsets_ = std::nullopt;
-    } else if (depth_ == 2 && in_metadata()) {
-      at_label_ = text == kLabelKey;
-    } else if (depth_ == 2) {
-      field_ = field_named(text);
+  const std::optional<DType> dtype = dtype_from_safetensors(dtype_name);
+  if (!dtype)
+    throw failure("torch has no dtype for ", in_quotes(dtype_name), "; convert the tensor");
+  if (*dtype == DType::float4_e2m1fn_x2) {
+    if (shape->empty() || (*shape)[shape->size() - 1] % 2 != 0) {
+      throw damaged_header("its 4-bit rows do not fill whole bytes");
     }
-    return true;
+    (*shape)[shape->size() - 1] /= 2;
   }
-
-  bool string(std::string& text) override {
-    if (depth_ == 2 && in_metadata() && at_label_) contents_.label = text.substr(0, kLongestName);
-    if (depth_ != 2 || field_ != Field::dtype) return other_value();
-    dtype_ = text;
-    return true;
+  const int64_t needed = checked_bytes(*shape, *dtype);
+  if (needed != offsets[1] - offsets[0]) {
+    throw damaged_header("shape ", *shape, " of ", *dtype, " needs ", needed,
+                         " bytes, but its offsets span ", offsets[1] - offsets[0]);
   }
+  return View::dense(Box::whole(*shape), *dtype, data_start + offsets[0]);
+}
 
-  bool number_unsigned(std::uint64_t value) override {
-    if (depth_ != 3 || field_ == Field::other || value >> 56U != 0) return other_value();
-    Dims& dims = field_ == Field::shape ? *shape_ : *offsets_;
-    within_tensor([&] { dims.push_back(static_cast<int64_t>(value)); });
-    return true;
-  }
-
-  bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const nlohmann::json::exception& /*error*/) override {
-    throw damaged(cat("its header is not valid JSON at byte ", position));
-  }
-
- private:
-  enum class Field { dtype, shape, offsets, other };
-
-  static Error damaged(const std::string& cause) {
-    return failure(cause, "; the file is damaged, so copy or download it again");
-  }
-
-  static Field field_named(std::string_view key) {
-    if (key == "dtype") return Field::dtype;
-    if (key == "shape") return Field::shape;
-    return key == "data_offsets" ? Field::offsets : Field::other;
-  }
-
-  bool in_metadata() const { return name_ == std::string_view("__metadata__"); }
-
-  template <class Work>
-  void within_tensor(const Work& work) const {
-    within([&] { return "tensor " + in_quotes(name_); }, work);
-  }
-
-  bool enter() {
-    ++depth_;
-    return true;
-  }
-
-  bool scalar(const Json& /*value*/) override { return other_value(); }
-
-  /// Anything goes in the metadata, and in fields that the format does not define.
-  bool other_value() const {
-    if (depth_ == 0) throw damaged("its header is not a JSON object");
-    if (in_metadata() || (depth_ > 1 && field_ == Field::other)) return true;
-    throw damaged(cat("tensor ", in_quotes(name_), " has a malformed dtype, shape or offset"));
-  }
-
-  void finish_entry() {
-    if (dtype_.empty() || !shape_ || !offsets_ || offsets_->size() != 2) {
-      throw damaged("its dtype, shape or two data_offsets are missing");
-    }
-    const std::optional<DType> dtype = dtype_from_safetensors(dtype_);
-    if (!dtype) throw failure("torch has no dtype for ", in_quotes(dtype_), "; convert the tensor");
-    Dims& shape = *shape_;
-    if (*dtype == DType::float4_e2m1fn_x2) {
-      if (shape.empty() || shape[shape.size() - 1] % 2 != 0) {
-        throw damaged("its 4-bit rows do not fill whole bytes");
-      }
-      shape[shape.size() - 1] /= 2;
-    }
-    const int64_t needed = checked_bytes(shape, *dtype);
-    const int64_t given = (*offsets_)[1] - (*offsets_)[0];
-    if (needed != given) {
-      throw damaged(cat("shape ", shape, " of ", *dtype, " needs ", needed,
-                        " bytes, but its offsets span ", given));
-    }
-    contents_.add(name_, View::dense(Box::whole(shape), *dtype, data_start_ + (*offsets_)[0]));
-  }
-
-  FileContents& contents_;
-  int64_t data_start_;
-  int depth_ = 0;
-  bool at_label_ = false;
-  Field field_ = Field::other;
-  std::string name_;
-  std::string dtype_;
-  std::optional<Dims> shape_;
-  std::optional<Dims> offsets_;
-};
+/// Anything goes in the metadata.
+void read_label(BulkValue metadata, std::string& label) {
+  if (metadata.type() != BulkType::object) return skip_value(metadata);
+  for_each_member(metadata, [&](std::string_view key, BulkValue value) {
+    if (key != kLabelKey || value.type() != BulkType::string) return skip_value(value);
+    label = value.get_string().value().substr(0, kLongestName);
+  });
+}
 
 /// The data must fill the file: anything else means that offsets or bytes were lost.
 void check_data_layout(std::vector<FileTensor>& tensors, int64_t data_start, int64_t file_size) {
@@ -164,9 +100,9 @@ void check_data_layout(std::vector<FileTensor>& tensors, int64_t data_start, int
       throw failure("tensor ", in_quotes(name), " is listed twice; save the file again");
     }
     if (view.offset != end) {
-      throw failure("tensor ", in_quotes(name),
-                    view.offset < end ? " overlaps" : " leaves a gap after",
-                    " the data before it; the file is damaged, so copy or download it again");
+      throw damaged_header("tensor ", in_quotes(name),
+                           view.offset < end ? " overlaps" : " leaves a gap after",
+                           " the data before it");
     }
     end += view.bytes();
   }
@@ -194,11 +130,12 @@ FileContents read_safetensors(const File& file) {
   const int64_t data_start = kLengthBytes + static_cast<int64_t>(length);
   FileContents contents{"safetensors"};
   const std::string header = file.read({kLengthBytes, data_start});
-  HeaderReader reader(contents, data_start);
-  if (!read_simple_json(header, reader)) {
-    check_json_limits(header, kMostJsonValues);
-    SortedJson::sax_parse(std::string_view(header), &reader);
-  }
+  check_json_limits(header, kMostJsonValues);
+  read_bulk_json(header, kFetchAgain, [&](std::string_view name, BulkValue value) {
+    if (name == "__metadata__") return read_label(value, contents.label);
+    const auto tensor = [&] { return "tensor " + in_quotes(name); };
+    contents.add(std::string(name), within(tensor, [&] { return read_entry(value, data_start); }));
+  });
   check_data_layout(contents.tensors, data_start, file.size());
   return contents;
 }

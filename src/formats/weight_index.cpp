@@ -2,7 +2,8 @@
 
 #include <unordered_map>
 
-#include "core/json_events.h"
+#include "core/bulk_json.h"
+#include "core/json.h"
 #include "formats/limits.h"
 #include "formats/weight_files.h"
 
@@ -11,48 +12,31 @@ namespace {
 
 constexpr std::size_t kMostIndexedFiles = 50'000;
 
-class IndexReader final : public JsonEvents {
+class IndexReader {
  public:
-  WeightIndex read(std::string_view text) {
-    read_json(text, *this);
-    if (!found_map_) throw failure("lacks the key 'weight_map'; pass the index of the weights");
+  WeightIndex read(std::string_view plain) {
+    bool found_map = false;
+    read_bulk_json(plain, "download it again", [&](std::string_view key, BulkValue value) {
+      if (key != "weight_map") return skip_value(value);
+      if (value.type() != BulkType::object) reject(key, value, "an object");
+      for_each_member(value, [&](std::string_view tensor, BulkValue file) { add(tensor, file); });
+      found_map = true;
+    });
+    if (!found_map) throw failure("lacks the key 'weight_map'; pass the index of the weights");
     return std::move(index_);
   }
 
-  bool start_object(std::size_t /*elements*/) override {
-    if (depth_ > 1) scalar({});
-    found_map_ |= in_map_;
-    return descend(1);
-  }
-
-  bool start_array(std::size_t /*elements*/) override { return scalar({}) && descend(1); }
-  bool end_object() override { return descend(-1); }
-  bool end_array() override { return descend(-1); }
-
-  bool key(std::string& text) override {
-    if (depth_ == 1) in_map_ = text == "weight_map";
-    if (depth_ == 2 && in_map_) tensor_ = text;
-    return true;
-  }
-
-  bool string(std::string& file) override {
-    if (depth_ != 2 || !in_map_) return scalar({});
-    if (index_.tensors.size() == kMostTensors) throw over_limit(kMostTensors, "tensors");
-    check_name_length(tensor_);
-    index_.tensors.emplace_back(std::move(tensor_), number_of(file));
-    return true;
-  }
-
  private:
-  bool descend(int levels) {
-    depth_ += levels;
-    return true;
+  [[noreturn]] static void reject(std::string_view key, BulkValue value, const char* expected) {
+    skip_value(value);  // A syntax error says more.
+    throw failure("key ", in_quotes(key), ": expected ", expected, "; download it again");
   }
 
-  bool scalar(const Json& /*value*/) override {
-    if (!in_map_) return true;
-    throw failure("key ", in_quotes(depth_ == 1 ? "weight_map" : "weight_map/" + tensor_),
-                  ": expected ", depth_ == 1 ? "an object" : "a string", "; download it again");
+  void add(std::string_view tensor, BulkValue file) {
+    if (file.type() != BulkType::string) reject(cat("weight_map/", tensor), file, "a string");
+    if (index_.tensors.size() == kMostTensors) throw over_limit(kMostTensors, "tensors");
+    check_name_length(tensor);
+    index_.tensors.emplace_back(tensor, number_of(std::string(file.get_string().value())));
   }
 
   std::size_t number_of(const std::string& file) {
@@ -67,14 +51,13 @@ class IndexReader final : public JsonEvents {
 
   WeightIndex index_;
   std::unordered_map<std::string, std::size_t> numbers_;
-  std::string tensor_;
-  int depth_ = 0;
-  bool in_map_ = false;
-  bool found_map_ = false;
 };
 
 }  // namespace
 
-WeightIndex parse_weight_index(std::string_view text) { return IndexReader().read(text); }
+WeightIndex parse_weight_index(std::string_view text) {
+  std::string converted;
+  return IndexReader().read(plain_json(text, true, converted));
+}
 
 }  // namespace tpload

@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include "../unit/json_recorder.h"
+#include "../unit/bulk_json_oracle.h"
 #include "core/byte_size.h"
 #include "formats/manifest.h"
 #include "formats/weight_index.h"
@@ -17,6 +17,7 @@ std::optional<int64_t> stored_rows(const std::string& tensor) {
 }
 
 void read_as_index(const std::string& text) {
+  require(bulk_json_agrees(text), "both libraries take the same texts for JSON objects");
   for (const std::string& file : parse_weight_index(text).files) {
     const std::string path = (std::filesystem::path("/folder") / file).lexically_normal();
     require(path.starts_with("/folder/"), "an index's files lie in its folder");
@@ -57,7 +58,6 @@ void read_as_device_map(const std::string& text) {
 void fuzz(std::string_view input) {
   if (input.empty()) return;
   const std::string text(input.substr(1));
-  require(simple_json_is_faithful(text), "the short cut reads as the general parser does");
   if (input[0] == 'i') read_as_index(text);
   if (input[0] == 'm') format_manifest(parse_manifest(text));
   if (input[0] == 'c') read_as_config(text);

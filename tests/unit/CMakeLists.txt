@@ -1,4 +1,5 @@
 add_executable(unit_tests
+  bulk_json_test.cpp
   byte_size_test.cpp
   cast_test.cpp
   host_memory_test.cpp
@@ -7,11 +8,10 @@ add_executable(unit_tests
   parser_test.cpp
   planner_test.cpp
   read_back_test.cpp
-  simple_json_test.cpp
   text_test.cpp
   threads_test.cpp
   view_test.cpp
 )
-target_link_libraries(unit_tests PRIVATE tpload_core GTest::gmock GTest::gtest_main)
+target_link_libraries(unit_tests PRIVATE tpload_core simdjson::simdjson GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 600)
