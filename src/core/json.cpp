@@ -84,7 +84,8 @@ std::string_view plain_json(std::string_view text, bool non_finite_is_null,
                             std::string& converted) {
   if (auto narrow = json_from_utf16(text)) text = converted = std::move(*narrow);
   check_json_limits(text, most_values_in(text));
-  if (!non_finite_is_null) return text;
+  const auto mentions = [&](const char* word) { return text.find(word) != std::string_view::npos; };
+  if (!non_finite_is_null || !(mentions("NaN") || mentions("Infinity"))) return text;
   if (auto finite = json_with_nulls(text)) text = converted = std::move(*finite);
   return text;
 }

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <memory_resource>
 #include <unordered_set>
 
 #include "core/bulk_json.h"
@@ -16,6 +17,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "checkpoints are little-endian");
 
 constexpr int64_t kLengthBytes = 8;
+constexpr std::size_t kBytesOfShortEntry = 64;
 constexpr const char* kLabelKey = "tpload";
 constexpr const char* kFetchAgain = "the file is damaged, so copy or download it again";
 
@@ -93,7 +95,8 @@ void check_data_layout(std::vector<FileTensor>& tensors, int64_t data_start, int
   if (!std::is_sorted(tensors.begin(), tensors.end(), earlier)) {
     std::stable_sort(tensors.begin(), tensors.end(), earlier);
   }
-  std::unordered_set<std::string_view> names(tensors.size());
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<std::string_view> names(tensors.size(), &arena);
   int64_t end = data_start;
   for (const auto& [name, view] : tensors) {
     if (!names.insert(name).second) {
@@ -131,6 +134,7 @@ FileContents read_safetensors(const File& file) {
   FileContents contents{"safetensors"};
   const std::string header = file.read({kLengthBytes, data_start});
   check_json_limits(header, kMostJsonValues);
+  contents.tensors.reserve(std::min(header.size() / kBytesOfShortEntry, kMostTensorsInFile));
   read_bulk_json(header, kFetchAgain, [&](std::string_view name, BulkValue value) {
     if (name == "__metadata__") return read_label(value, contents.label);
     const auto tensor = [&] { return "tensor " + in_quotes(name); };

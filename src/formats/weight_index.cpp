@@ -11,10 +11,12 @@ namespace tpload {
 namespace {
 
 constexpr std::size_t kMostIndexedFiles = 50'000;
+constexpr std::size_t kBytesOfShortLine = 64;
 
 class IndexReader {
  public:
   WeightIndex read(std::string_view plain) {
+    index_.tensors.reserve(std::min(plain.size() / kBytesOfShortLine, kMostTensors));
     bool found_map = false;
     read_bulk_json(plain, "download it again", [&](std::string_view key, BulkValue value) {
       if (key != "weight_map") return skip_value(value);

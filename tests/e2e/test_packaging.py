@@ -83,6 +83,10 @@ def test_wheel(clean, python, tmp_path):
     clean(python, "-m", "pip", "wheel", *PIP_OPTIONS, ROOT, TPLOAD_BUILD_DIR=str(BUILD))
     clean(python, "-m", "pip", "install", *PIP_OPTIONS, "-I", *tmp_path.glob("tpload-*.whl"))
     assert_package_works(clean, python, tmp_path)
+    [core] = python.parent.parent.glob("lib/*/site-packages/tpload/lib/libtpload_core.so")
+    for line in clean("ldd", core).splitlines():
+        if "libhwy" in line or "libsimdjson" in line:
+            assert str(core.parent) in line
 
 
 def test_pip_install_of_a_git_url(clean, python, tmp_path):

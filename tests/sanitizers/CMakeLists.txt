@@ -3,7 +3,7 @@ if(TPLOAD_SANITIZE STREQUAL thread)
   add_executable(sanitized_tests ../unit/threads_test.cpp)
 else()
   add_part_of_core(tested core/ io/ formats/ model/ placement/device_map placement/slicing plan/)
-  add_executable(sanitized_tests ../unit/parser_test.cpp ../unit/planner_test.cpp)
+  add_executable(sanitized_tests ../unit/bulk_json_test.cpp ../unit/parser_test.cpp ../unit/planner_test.cpp)
 endif()
 target_link_libraries(sanitized_tests PRIVATE tested GTest::gmock GTest::gtest_main)
 # That test would take minutes here, and the small meshes run the same code.
