@@ -6,18 +6,19 @@
 
 namespace tpload {
 
-void read_bulk_json(std::string_view text, std::string_view remedy,
+void read_bulk_json(std::string text, std::string_view remedy,
                     const std::function<void(std::string_view, BulkValue)>& visit) {
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  text = text.substr(0, text.find('\0'));  // Some writers pad with zeros.
-  const simdjson::padded_string padded(text);
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  const std::size_t size = std::min(text.find('\0'), text.size());  // A writer may pad with zeros.
+  text.resize(size + simdjson::SIMDJSON_PADDING);
   simdjson::ondemand::parser parser;
   simdjson::ondemand::document document;
-  if (const simdjson::error_code code = parser.iterate(padded).get(document)) {
-    if (code == simdjson::MEMALLOC || padded.data() == nullptr) throw std::bad_alloc();
+  if (const simdjson::error_code code =
+          parser.iterate(text.data(), size, text.size()).get(document)) {
+    if (code == simdjson::MEMALLOC) throw std::bad_alloc();
     throw failure("not valid JSON: ", simdjson::error_message(code), "; ", remedy);
   }
-  const char* stop = padded.data() + padded.size();
+  const char* stop = text.data() + size;
   try {
     if (document.type() != BulkType::object) throw failure("not a JSON object; ", remedy);
     for_each_member(document.get_object(), visit);
@@ -27,7 +28,7 @@ void read_bulk_json(std::string_view text, std::string_view remedy,
     const bool cut_short = error.error() == simdjson::INCOMPLETE_ARRAY_OR_OBJECT;
     if (!cut_short && !document.current_location().error()) stop = document.current_location();
   }
-  const std::string_view before = text.substr(0, stop - padded.data());
+  const std::string_view before(text.c_str(), stop);
   throw failure("not valid JSON at line ", std::ranges::count(before, '\n') + 1, ", column ",
                 before.size() - before.rfind('\n'), "; ", remedy);
 }

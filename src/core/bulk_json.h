@@ -3,6 +3,7 @@
 #include <simdjson.h>
 
 #include <functional>
+#include <string>
 #include <string_view>
 
 // For the JSON that has an entry per tensor: safetensors headers and indexes. It is read in one
@@ -16,7 +17,7 @@ using BulkType = simdjson::ondemand::json_type;
 
 /// Calls `visit` with each member of the object in `text`, which is UTF-8 and has passed
 /// check_json_limits(). `visit` must read or skip each value. A syntax error ends with `remedy`.
-void read_bulk_json(std::string_view text, std::string_view remedy,
+void read_bulk_json(std::string text, std::string_view remedy,
                     const std::function<void(std::string_view, BulkValue)>& visit);
 
 template <class Visit>

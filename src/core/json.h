@@ -16,7 +16,8 @@ using Json = nlohmann::ordered_json;
 /// For objects with a key per tensor.
 using SortedJson = nlohmann::json;
 
-/// `text` as UTF-8 that is within the limits. The result may lie in `converted`.
+/// `text` as UTF-8 that is within the limits. If that takes a conversion, the result is put
+/// in `converted`, which may be the string that `text` views.
 std::string_view plain_json(std::string_view text, bool non_finite_is_null, std::string& converted);
 
 /// Reads JSON as tools write it: with a byte-order mark, as UTF-16, or with Python's NaN and

@@ -83,8 +83,9 @@ class IndexedTensors {
 
 void read_indexed(Storage& storage, const std::string& index_name, Catalog& catalog) {
   const std::string index_path = path_join(catalog.folder, index_name);
-  const std::string text = storage.read_text(index_path);
-  const WeightIndex index = within(printable(index_path), [&] { return parse_weight_index(text); });
+  std::string text = storage.read_text(index_path);
+  const WeightIndex index =
+      within(printable(index_path), [&] { return parse_weight_index(std::move(text)); });
   const std::vector<std::string> files = files_to_read(storage.look(catalog.folder), index);
   std::vector<std::string> paths;
   paths.reserve(files.size());

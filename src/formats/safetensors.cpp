@@ -132,10 +132,10 @@ FileContents read_safetensors(const File& file) {
   }
   const int64_t data_start = kLengthBytes + static_cast<int64_t>(length);
   FileContents contents{"safetensors"};
-  const std::string header = file.read({kLengthBytes, data_start});
+  std::string header = file.read({kLengthBytes, data_start});
   check_json_limits(header, kMostJsonValues);
   contents.tensors.reserve(std::min(header.size() / kBytesOfShortEntry, kMostTensorsInFile));
-  read_bulk_json(header, kFetchAgain, [&](std::string_view name, BulkValue value) {
+  read_bulk_json(std::move(header), kFetchAgain, [&](std::string_view name, BulkValue value) {
     if (name == "__metadata__") return read_label(value, contents.label);
     const auto tensor = [&] { return "tensor " + in_quotes(name); };
     contents.add(std::string(name), within(tensor, [&] { return read_entry(value, data_start); }));

@@ -15,15 +15,17 @@ constexpr std::size_t kBytesOfShortLine = 64;
 
 class IndexReader {
  public:
-  WeightIndex read(std::string_view plain) {
+  WeightIndex read(std::string plain) {
     index_.tensors.reserve(std::min(plain.size() / kBytesOfShortLine, kMostTensors));
     bool found_map = false;
-    read_bulk_json(plain, "download it again", [&](std::string_view key, BulkValue value) {
-      if (key != "weight_map") return skip_value(value);
-      if (value.type() != BulkType::object) reject(key, value, "an object");
-      for_each_member(value, [&](std::string_view tensor, BulkValue file) { add(tensor, file); });
-      found_map = true;
-    });
+    read_bulk_json(
+        std::move(plain), "download it again", [&](std::string_view key, BulkValue value) {
+          if (key != "weight_map") return skip_value(value);
+          if (value.type() != BulkType::object) reject(key, value, "an object");
+          for_each_member(value,
+                          [&](std::string_view tensor, BulkValue file) { add(tensor, file); });
+          found_map = true;
+        });
     if (!found_map) throw failure("lacks the key 'weight_map'; pass the index of the weights");
     return std::move(index_);
   }
@@ -57,9 +59,9 @@ class IndexReader {
 
 }  // namespace
 
-WeightIndex parse_weight_index(std::string_view text) {
-  std::string converted;
-  return IndexReader().read(plain_json(text, true, converted));
+WeightIndex parse_weight_index(std::string text) {
+  plain_json(text, true, text);
+  return IndexReader().read(std::move(text));
 }
 
 }  // namespace tpload

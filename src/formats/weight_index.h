@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -13,6 +12,6 @@ struct WeightIndex {
   std::vector<std::pair<std::string, std::size_t>> tensors;  ///< With an index into `files`.
 };
 
-WeightIndex parse_weight_index(std::string_view text);
+WeightIndex parse_weight_index(std::string text);
 
 }  // namespace tpload

@@ -16,7 +16,7 @@ inline bool bulk_json_agrees(std::string_view text) {
   const SortedJson tree = SortedJson::parse(text, nullptr, false);
   std::set<std::string> keys;
   try {
-    read_bulk_json(text, "", [&](std::string_view key, BulkValue value) {
+    read_bulk_json(std::string(text), "", [&](std::string_view key, BulkValue value) {
       keys.emplace(key);
       skip_value(value);
     });
