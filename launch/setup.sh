@@ -5,12 +5,14 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=launch/apt.sh
 source launch/apt.sh
 
-usage="usage: launch/setup.sh [--tests] [-DCMAKE_OPTION=VALUE ...]"
+usage="usage: launch/setup.sh [--tests] [--system-only] [-DCMAKE_OPTION=VALUE ...]"
 with_tests=false
+system_only=false
 cmake_options=()
 for argument in "$@"; do
   case $argument in
     --tests) with_tests=true ;;
+    --system-only) system_only=true ;;
     -D*) cmake_options+=("$argument") ;;
     -h | --help) echo "$usage" && exit 0 ;;
     *) echo "$usage" >&2 && exit 2 ;;
@@ -139,6 +141,7 @@ install_own_package() {
 
 python=$(base_python)
 install_system_packages
+if $system_only; then exit; fi
 make_venv
 build
 if $with_tests; then
