@@ -1,5 +1,5 @@
 # A library of those sources of tpload_core whose paths under src/ start with one of ARGN.
-# Instrumented code is slow to build, so the sanitizers get no more than they need.
+# Instrumented code is slow to build, so the fuzzers get no more than they need.
 function(add_part_of_core target)
   add_library(${target} STATIC ${PROJECT_BINARY_DIR}/src/builtin.cpp)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
@@ -21,6 +21,8 @@ if(TPLOAD_SANITIZE MATCHES fuzzer)
 endif()
 
 find_package(GTest REQUIRED)
+# Each unit pays for GoogleTest's headers again.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 if(TPLOAD_SANITIZE)
   add_subdirectory(sanitizers)
   return()

@@ -31,6 +31,8 @@ target_link_options(stand_in_cuda PRIVATE LINKER:-Bsymbolic-functions LINKER:--n
 add_executable(stand_in_tests gpu_path_test.cpp misuse_test.cpp)
 target_link_libraries(stand_in_tests PRIVATE
   stand_in_objects tpload_cuda_objects GTest::gmock GTest::gtest_main)
+# Optimising these would take longer than running them.
+target_compile_options(stand_in_tests PRIVATE -O0)
 add_test(NAME stand_in COMMAND stand_in_tests)
 set_tests_properties(stand_in PROPERTIES TIMEOUT 120
   ENVIRONMENT "CUDA_VISIBLE_DEVICES=0,1,2,3;TPLOAD_STAND_IN_GPUS=8")

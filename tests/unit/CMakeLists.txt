@@ -15,3 +15,12 @@ add_executable(unit_tests
 target_link_libraries(unit_tests PRIVATE tpload_core simdjson::simdjson GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 600)
+
+if(TPLOAD_SANITIZE)
+  # That test would take minutes here, and the small meshes run the same code.
+  set_tests_properties(unit PROPERTIES ENVIRONMENT GTEST_FILTER=-*1024Ranks)
+else()
+  # Optimising these would take longer than running them, except for the simulation of 1,024 ranks.
+  target_compile_options(unit_tests PRIVATE -O0)
+  set_source_files_properties(planner_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
+endif()
