@@ -2,12 +2,14 @@
 
 #include <atomic>
 
+#include "api/weights.h"
 #include "load/pipeline.h"
+#include "save/reshard.h"
 #include "scratch_folder.h"
 #include "thread_ranks.h"
 
-// Whole loads in one process, for ThreadSanitizer to watch: readers, casts and the exchange,
-// through so little staging that every buffer is refilled many times.
+// Whole loads and saves in one process, for the sanitizers to watch: readers, casts, the exchange
+// and writers, through so little staging that every buffer is refilled many times.
 
 namespace tpload {
 namespace {
@@ -100,7 +102,7 @@ class ThreadedLoad : public testing::Test {
     std::atomic<int64_t> sent = 0;
     std::atomic<std::size_t> checked = 0;
     const auto errors = run_thread_ranks(ranks, 300, [&](Job& job) {
-      Pipeline pipeline(job, folder.path(), options);
+      Pipeline pipeline(job, checkpoint, options);
       pipeline.run();
       sent += pipeline.report().ranks[job.rank()].bytes_sent;
       for (const HeldTensor& held : pipeline.held()) {
@@ -117,6 +119,7 @@ class ThreadedLoad : public testing::Test {
 
   const std::vector<StoredWeight> weights = llama_weights();
   ScratchFolder folder;
+  std::string checkpoint = folder.path();
   std::string file;
   Options options;
 };
@@ -174,6 +177,57 @@ TEST_F(ThreadedLoad, AFileCutShortEndsEveryRank) {
     pipeline.run();
   });
   EXPECT_THAT(errors, Each(HasSubstr("model.safetensors")));
+}
+
+class ThreadedSave : public ThreadedLoad {
+ protected:
+  ThreadedSave() { options.dtype = "bf16"; }
+
+  /// What is written becomes the checkpoint of later loads.
+  void write_on(int ranks, std::optional<ReshardTarget::Format> format = {}) {
+    const auto work = [&](Job& job) {
+      if (format) {
+        reshard(job, folder.path(), options, {output.path(), *format, kMiB});
+      } else {
+        load_and_save(job, folder.path(), options, output.path(), false);
+      }
+    };
+    EXPECT_THAT(run_thread_ranks(ranks, 300, work), Each(""));
+    checkpoint = output.path();
+  }
+
+  bool wrote(const std::string& name) const {
+    return std::filesystem::exists(output.path() + '/' + name);
+  }
+
+  ScratchFolder output;
+};
+
+TEST_F(ThreadedSave, WhatTwoStagesSavedLoadsOnAnotherMesh) {
+  options.tp = 2;
+  options.pp = 2;
+  options.verify = true;
+  write_on(4);
+  EXPECT_TRUE(wrote("model-rank-3-part-0.safetensors"));
+  options.tp = 4;
+  options.pp = 1;
+  expect_exact_load(4);
+}
+
+TEST_F(ThreadedSave, RanksShareTheWritingOfHuggingFaceFiles) {
+  write_on(3, ReshardTarget::Format::hf);
+  EXPECT_TRUE(wrote("model.safetensors.index.json"));
+  options.tp = 2;
+  expect_exact_load(2);
+}
+
+TEST_F(ThreadedSave, MetaShardsLoadUnderTheOriginalNames) {
+  options.tp = 4;
+  write_on(3, ReshardTarget::Format::meta);
+  EXPECT_TRUE(wrote("consolidated.03.pth"));
+  options.tp = 2;
+  options.layout = "hf";
+  expect_exact_load(2);
 }
 
 }  // namespace
