@@ -6,8 +6,8 @@
 #include "core/errors.h"
 #include "device/host_memory.h"
 #include "device/worker_pool.h"
-#include "io/file.h"
 #include "io/open_file_limit.h"
+#include "io/store.h"
 
 namespace tpload {
 namespace {
@@ -41,13 +41,12 @@ std::vector<Stretch> own_stretches(const std::vector<SourceFile>& files, int ran
 Speed measure_reading(const std::vector<SourceFile>& files, int rank, int ranks, const Cpus& cpus) {
   std::vector<Stretch> stretches = own_stretches(files, rank, ranks);
   if (stretches.empty()) return {};
-  std::map<const std::string*, File> open;
+  std::map<const std::string*, std::unique_ptr<File>> open;
   const std::size_t most_open = descriptor_share() / 2;
   for (const Stretch& stretch : stretches) {
     if (open.contains(stretch.path) || open.size() == most_open) continue;
-    within(printable(*stretch.path), [&] {
-      open.emplace(stretch.path, File(*stretch.path)).first->second.enable_direct_reads();
-    });
+    within(printable(*stretch.path),
+           [&] { open[stretch.path] = open_file(*stretch.path, Access::direct); });
   }
   std::erase_if(stretches, [&](const Stretch& stretch) { return !open.contains(stretch.path); });
   const Buffer buffers = map_host_memory(kReaders * kReadBytes);
@@ -58,7 +57,7 @@ Speed measure_reading(const std::vector<SourceFile>& files, int rank, int ranks,
     const Stretch& stretch = stretches[index];
     if (index > 0 && now() - start > kMostReadSeconds) return;
     within(printable(*stretch.path), [&] {
-      open.at(stretch.path).read_aligned(stretch.bytes, buffers.get() + worker * kReadBytes);
+      open.at(stretch.path)->read_aligned(stretch.bytes, buffers.get() + worker * kReadBytes);
     });
     bytes += stretch.bytes.size();
   });

@@ -175,7 +175,7 @@ bool Reader::read_in_place(const View& window, const Outlet& outlet) {
     return false;
   const Memory part = only.narrowed(window.box);
   if (!part.view.is_dense()) return false;
-  file_->read({window.offset, window.offset + window.bytes()}, part.data());
+  file_->read_into({window.offset, window.offset + window.bytes()}, part.data());
   files_.count_read(window.bytes());
   if (observer_ && outlet.target != nullptr) observer_(*outlet.target, file_index_, part);
   return true;
@@ -208,9 +208,7 @@ bool Reader::scatter_rows(const View& window, const Outlet& outlet) {
     }
   }
   // After a short or failed read, the plain way retries, or says what is wrong.
-  if (next_column != window.box.along(1).end ||
-      preadv(file_->descriptor(), places_.data(), static_cast<int>(places_.size()),
-             window.offset) != window.bytes())
+  if (next_column != window.box.along(1).end || !file_->read_scattered(window.offset, places_))
     return false;
   files_.count_read(window.bytes());
   return true;
@@ -240,7 +238,7 @@ void Reader::read_stored(Range range, std::byte* target) {
   if (access_ == Access::direct) {
     file_->read_aligned(range, target - lead);
   } else {
-    file_->read(range, target);
+    file_->read_into(range, target);
   }
   files_.count_read(lead + range.size());
 }

@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "formats/state_dict.h"
-#include "io/file.h"
+#include "io/store.h"
 
 namespace tpload {
 

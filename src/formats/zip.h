@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "formats/byte_cursor.h"
-#include "io/file.h"
+#include "io/store.h"
 
 namespace tpload {
 

@@ -1,9 +1,10 @@
 add_sources(tpload_core
   access.cpp
   drafts.cpp
-  file.cpp
+  local_store.cpp
   open_file_limit.cpp
   output_file.cpp
   source_files.cpp
   storage.cpp
+  store.cpp
 )

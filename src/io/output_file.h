@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "io/file.h"
+#include "io/descriptor.h"
 
 namespace tpload {
 

@@ -6,7 +6,6 @@
 #include <mutex>
 #include <vector>
 
-#include "io/access.h"
 #include "io/storage.h"
 
 namespace tpload {

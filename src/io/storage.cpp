@@ -1,6 +1,5 @@
 #include "io/storage.h"
 
-#include <algorithm>
 #include <filesystem>
 
 #include "core/byte_size.h"
@@ -9,10 +8,6 @@
 namespace tpload {
 
 namespace fs = std::filesystem;
-
-bool Entry::has_file(std::string_view name) const {
-  return std::find(files.begin(), files.end(), name) != files.end();
-}
 
 std::string Storage::parse(const std::string& path, const Parser& parser) {
   Parsed parsed = std::move(parse_each({path}, parser).front());
@@ -31,35 +26,15 @@ std::string Storage::read_text(const std::string& path) {
   });
 }
 
-Entry LocalStorage::look(const std::string& path) {
-  Entry entry;
-  std::error_code error;
-  const fs::file_status status = fs::status(path, error);
-  if (!error && !fs::is_directory(status)) return {Entry::Kind::file};
-  if (!error) {
-    for (fs::directory_iterator next(path, error), end; !error && next != end;
-         next.increment(error)) {
-      std::error_code dangling;
-      (next->is_directory(dangling) ? entry.folders : entry.files)
-          .push_back(next->path().filename());
-    }
-  }
-  if (error) return {Entry::Kind::missing, unreachable_cause(path, error.value())};
-  entry.kind = Entry::Kind::folder;
-  std::sort(entry.files.begin(), entry.files.end(), natural_less);
-  std::sort(entry.folders.begin(), entry.folders.end(), natural_less);
-  return entry;
-}
-
 std::vector<Parsed> LocalStorage::parse_each(const std::vector<std::string>& paths,
                                              const Parser& parser) {
   std::vector<Parsed> all(paths.size());
   for (std::size_t i = 0; i < paths.size(); ++i) {
     try {
-      const File file(paths[i]);
-      stamps_.try_emplace(paths[i], file.stamp());
-      all[i].size = file.size();
-      all[i].result = parser(file);
+      const auto file = open_file(paths[i]);
+      stamps_.try_emplace(paths[i], file->stamp());
+      all[i].size = file->size();
+      all[i].result = parser(*file);
     } catch (const Error& error) {
       all[i].error = error.what();
     }

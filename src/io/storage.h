@@ -5,27 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "io/file.h"
+#include "io/store.h"
 
 namespace tpload {
-
-/// What lies at a path.
-struct Entry {
-  enum class Kind : std::uint8_t { missing, file, folder };
-
-  Kind kind = Kind::missing;
-  std::string cause;               ///< Why it is missing.
-  std::vector<std::string> files;  ///< Names in a folder, in natural order; dangling links too.
-  std::vector<std::string> folders;
-
-  /// If the ranks of a job find different things there, the above is their sum, and these are the
-  /// parts.
-  std::vector<Entry> parts;
-  std::string seen_by;  ///< Of a part: the first rank that finds it.
-
-  bool has_file(std::string_view name) const;
-  auto fields() { return std::tie(kind, cause, files, folders); }
-};
 
 /// What a parser made of one file.
 struct Parsed {
@@ -43,8 +25,8 @@ struct Location {
   std::vector<int> readers;  ///< The ranks that can see it, in order; empty if all can.
 };
 
-/// The format readers' way to files, so that a job can parse each header once and share the result.
-/// In a job, `look` and `parse_each` are collective, and give every rank the same answer.
+/// The format readers' way to the stores, so that a job can parse each header once and share the
+/// result. In a job, `look` and `parse_each` are collective, and give every rank the same answer.
 class Storage {
  public:
   using Parser = std::function<std::string(const File&)>;
@@ -66,7 +48,7 @@ class Storage {
 /// What this process sees.
 class LocalStorage final : public Storage {
  public:
-  Entry look(const std::string& path) override;
+  Entry look(const std::string& path) override { return store_of(path)->list(path); }
   std::vector<Parsed> parse_each(const std::vector<std::string>& paths,
                                  const Parser& parser) override;
   Location locate(const std::string& path) const override { return {path, stamps_.at(path), {}}; }

@@ -31,9 +31,9 @@ std::uint64_t fingerprint_of(const File& file, const std::string& parsed) {
 Reading read_copy(const std::string& path, const Storage::Parser& parser, bool compared) {
   Reading reading;
   try {
-    const File file(path);
-    reading.parsed = {"", file.size(), parser(file)};
-    if (compared) reading.fingerprint = fingerprint_of(file, reading.parsed.result);
+    const auto file = open_file(path);
+    reading.parsed = {"", file->size(), parser(*file)};
+    if (compared) reading.fingerprint = fingerprint_of(*file, reading.parsed.result);
   } catch (const Error& error) {
     reading.parsed.error = error.what();
   }
@@ -156,7 +156,8 @@ JobStorage::Survey JobStorage::survey(const std::vector<std::string>& paths) {
   std::vector<Sighting> own;
   for (std::size_t file = 0; file < found.why_missing.size(); ++file) {
     try {
-      own.push_back({file, stamp_of(local_path(paths[file]))});
+      const std::string path = local_path(paths[file]);
+      own.push_back({file, store_of(path)->stamp_of(path)});
     } catch (const Error& error) {
       found.why_missing[file] = error.what();
     }
@@ -265,7 +266,7 @@ std::vector<JobStorage::Probed> JobStorage::probe(const std::vector<std::string>
               site.size()};
   for (std::size_t file = own.first; file < paths.size(); file += own.step) {
     const std::string& path = locations_.at(paths[file]).path;
-    const auto probe_file = [&] { return probe_access(File(path)); };
+    const auto probe_file = [&] { return open_file(path)->best_access(); };
     own.accesses.push_back(sees(paths[file]) ? within(printable(path), probe_file)
                                              : Access::cached);
     job_.poll(0, true, "probing the storage");

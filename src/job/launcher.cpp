@@ -7,7 +7,7 @@
 
 #include "core/environment.h"
 #include "core/text.h"
-#include "io/file.h"
+#include "io/descriptor.h"
 
 namespace tpload {
 namespace {

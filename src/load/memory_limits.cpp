@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "core/text.h"
-#include "io/file.h"
+#include "io/store.h"
 
 namespace tpload {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
-#include "io/file.h"
+#include "io/descriptor.h"
 #include "job/job.h"
 
 namespace tpload {

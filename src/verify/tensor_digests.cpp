@@ -16,7 +16,7 @@ std::string digest_of_file(Job& job, const File& file) {
   Digest sum = 0;
   for (int64_t done = 0; done < file.size(); done += std::ssize(buffer)) {
     const Range range{done, std::min(done + std::ssize(buffer), file.size())};
-    file.read(range, buffer.data());
+    file.read_into(range, buffer.data());
     sum += digest_bytes(buffer.data(), range.size(), done);
     job.poll(0, true, "checking files");
   }

@@ -1,13 +1,10 @@
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdlib>
 #include <iostream>
 
+#include "../unit/memory_store.h"
 #include "formats/file_contents.h"
-#include "io/file.h"
 
 namespace tpload {
 
@@ -27,16 +24,6 @@ void allow_refusal(const Work& work) {
   } catch (const Error& error) {
     require(printable(error.what()) == error.what(), "an error is safe on a terminal");
   }
-}
-
-/// A file in memory, which holds `bytes` until the next call.
-inline File file_of(std::string_view bytes) {
-  static const Descriptor memory(memfd_create("fuzzed", 0));
-  require(pwrite(memory.get(), bytes.data(), bytes.size(), 0) == std::ssize(bytes) &&
-              ftruncate(memory.get(), std::ssize(bytes)) == 0,
-          "the input is written");
-  static const std::string path = cat("/proc/self/fd/", memory.get());
-  return File(path);
 }
 
 inline void require_inside(const FileContents& contents, Range bytes) {

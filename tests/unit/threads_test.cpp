@@ -4,6 +4,7 @@
 
 #include "api/weights.h"
 #include "load/pipeline.h"
+#include "memory_store.h"
 #include "save/reshard.h"
 #include "scratch_folder.h"
 #include "thread_ranks.h"
@@ -145,6 +146,20 @@ TEST_F(ThreadedLoad, StagesReadTheirOwnParts) {
   options.exchange = Exchange::never;
   options.io = Io::buffered;
   EXPECT_EQ(expect_exact_load(4), 0);
+}
+
+TEST_F(ThreadedLoad, AStoreWithoutFilesServesEveryWayOfReading) {
+  std::map<std::string, std::string> stored;
+  for (const char* name : {"config.json", "model.safetensors"})
+    stored[name] = LocalStorage().read_text(path_join(folder.path(), name));
+  checkpoint = "memory:llama";
+  mount_store("memory:", std::make_shared<MemoryStore>(checkpoint, std::move(stored)));
+  options.tp = 2;
+  options.dtype = "bf16";
+  for (const Io io : {Io::automatic, Io::cached, Io::direct}) {
+    options.io = io;
+    EXPECT_GT(expect_exact_load(2), 0);
+  }
 }
 
 TEST_F(ThreadedLoad, ACastThatOverflowsEndsEveryRank) {

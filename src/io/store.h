@@ -1,0 +1,112 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "core/arithmetic.h"
+
+// Where the bytes are. Any number of threads may use a store and its files. An error gives the
+// cause, and the caller adds the path.
+
+namespace tpload {
+
+/// What lies at a path.
+struct Entry {
+  enum class Kind : std::uint8_t { missing, file, folder };
+
+  Kind kind = Kind::missing;
+  std::string cause;               ///< Why it is missing.
+  std::vector<std::string> files;  ///< Names in a folder, in natural order; dangling links too.
+  std::vector<std::string> folders;
+
+  /// If the ranks of a job find different things there, the above is their sum, and these are the
+  /// parts.
+  std::vector<Entry> parts;
+  std::string seen_by;  ///< Of a part: the first rank that finds it.
+
+  bool has_file(std::string_view name) const;
+  auto fields() { return std::tie(kind, cause, files, folders); }
+};
+
+/// Tells one version of a file from another.
+struct Stamp {
+  int64_t size = 0;
+  int64_t modified_ns = 0;
+  std::uint64_t identity = 0;  ///< Such as an inode's number.
+
+  auto fields() { return std::tie(size, modified_ns, identity); }
+  auto operator<=>(const Stamp&) const = default;
+};
+
+/// How a file's weights are best read.
+enum class Access : std::uint8_t {
+  cached,    ///< It is in memory: small reads cost little, and go straight to their tensors.
+  direct,    ///< Large reads past the page cache, many at once.
+  buffered,  ///< Large reads through the page cache, many at once: for network file systems.
+};
+
+/// One version of a file, open for reading.
+class File {
+ public:
+  /// Offsets, lengths and buffers of direct reads are multiples of this.
+  static constexpr int64_t kDirectAlignment = 4096;
+
+  virtual ~File() = default;
+
+  /// As it was when opened.
+  virtual const Stamp& stamp() const = 0;
+  int64_t size() const { return stamp().size; }
+
+  /// Throws if the file has been written to since then.
+  virtual void check_unchanged() const = 0;
+
+  virtual Access best_access() const { return Access::buffered; }
+
+  virtual void read_into(Range range, std::byte* target) const = 0;
+
+  /// Refuses a range that the file does not hold.
+  std::string read(Range range) const;
+
+  /// Reads `range` rounded out to kDirectAlignment, and bypasses any cache if it was opened to.
+  virtual void read_aligned(Range range, std::byte* aligned_target) const;
+
+  /// Fills `places` in turn, from `offset` on, with one request. If it cannot, for whatever reason,
+  /// it returns false, and `read_into` must do.
+  virtual bool read_scattered(int64_t /*offset*/, std::span<const iovec> /*places*/) const {
+    return false;
+  }
+};
+
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  virtual Entry list(const std::string& path) const = 0;
+
+  /// Throws why `path` is not a file that can be read.
+  virtual Stamp stamp_of(const std::string& path) const = 0;
+
+  /// Whether two stamps of `path`, taken at different times, are those of one version.
+  virtual bool is_same_version(const std::string& /*path*/, const Stamp& a, const Stamp& b) const {
+    return a == b;
+  }
+
+  virtual std::unique_ptr<File> open(const std::string& path, Access access) const = 0;
+};
+
+/// From now on, the paths that start with `prefix` belong to `store`.
+void mount_store(const std::string& prefix, std::shared_ptr<const Store> store);
+
+/// The local files', unless another is mounted there.
+std::shared_ptr<const Store> store_of(const std::string& path);
+
+inline std::unique_ptr<File> open_file(const std::string& path, Access access = Access::cached) {
+  return store_of(path)->open(path, access);
+}
+
+}  // namespace tpload
