@@ -15,7 +15,7 @@
 #include "core/errors.h"
 #include "device/cast.h"
 #include "device/host_memory.h"
-#include "io/file.h"
+#include "store/store.h"
 
 namespace tpload {
 namespace {

@@ -2,7 +2,7 @@
 # standard library and of JSON, which are then compiled twice and not once for each folder. Names in
 # anonymous namespaces must differ within each half.
 function(compile_in_two_units target)
-  set(lower_half core io device formats model plan engine job)
+  set(lower_half core store device system formats model schedule engine job)
   get_target_property(sources ${target} SOURCES)
   foreach(source IN LISTS sources)
     file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/src ${source})

@@ -13,9 +13,10 @@ function(add_sources target)
   set_source_files_properties(${ARGN} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${folder})
 endfunction()
 
-# In the order in which data flows; includes never point to a later part.
-foreach(part core io device formats model checkpoint placement plan engine job load planning verify save
-             doctor)
+# From the ground floor up; .ci/layers.py checks that includes point only down.
+foreach(part core store device system formats model checkpoint placement schedule engine job pipeline
+             operations/inspect operations/plan operations/load operations/save operations/verify
+             operations/doctor)
   add_subdirectory(${part})
 endforeach()
 
@@ -32,9 +33,21 @@ else()
 endif()
 
 if(TPLOAD_WITH_MPI)
-  add_subdirectory(transport/mpi)
+  add_subdirectory(backends/mpi)
 endif()
-add_subdirectory(device/cuda)
+add_subdirectory(backends/cuda)
 
 add_subdirectory(cli)
-add_subdirectory(api)
+
+if(TPLOAD_WITH_TORCH AND TPLOAD_WITH_MPI)
+  add_library(tpload SHARED api/tpload.cpp)
+  add_library(tpload::tpload ALIAS tpload)
+  target_link_libraries(tpload PUBLIC tpload_core LibTorch::LibTorch MPI::MPI_CXX PRIVATE tpload_mpi)
+endif()
+
+option(TPLOAD_WITH_PYTHON "Build the Python package's extension, if Python's headers are found" ON)
+if(TPLOAD_WITH_TORCH AND TPLOAD_WITH_PYTHON)
+  add_subdirectory(python)
+endif()
+
+include(InstallRules)

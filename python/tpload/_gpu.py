@@ -1,4 +1,4 @@
-"""What the extension asks of torch's CUDA side. src/api/python/caller.cpp calls these."""
+"""What the extension asks of torch's CUDA side. src/python/caller.cpp calls these."""
 
 from __future__ import annotations
 

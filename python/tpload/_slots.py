@@ -20,7 +20,7 @@ class Storage(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """As in src/api/slot.h."""
+    """As in src/pipeline/fitting/slot.h."""
 
     name: str
     dtype: str

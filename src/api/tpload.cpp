@@ -5,11 +5,11 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <tpload/tpload.h>
 
-#include "api/weights.h"
+#include "api/scalar_type.h"
+#include "backends/mpi/mpi_peers.h"
 #include "core/errors.h"
 #include "device/gpu_allocator.h"
-#include "device/scalar_type.h"
-#include "transport/mpi/mpi_peers.h"
+#include "operations/load/load.h"
 
 namespace tpload {
 namespace {

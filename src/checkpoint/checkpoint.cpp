@@ -6,8 +6,8 @@
 #include "checkpoint/relayout.h"
 #include "checkpoint/rule_finder.h"
 #include "core/errors.h"
-#include "formats/manifest.h"
 #include "formats/open_catalog.h"
+#include "formats/saved/manifest.h"
 
 namespace tpload {
 namespace {

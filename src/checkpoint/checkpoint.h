@@ -1,8 +1,8 @@
 #pragma once
 
 #include "formats/catalog.h"
-#include "io/storage.h"
 #include "model/model.h"
+#include "store/storage.h"
 
 namespace tpload {
 

@@ -5,7 +5,7 @@
 #include "cli/settings.h"
 #include "cli/subcommand.h"
 #include "core/errors.h"
-#include "load/option_table.h"
+#include "pipeline/option_table.h"
 
 namespace tpload {
 namespace {

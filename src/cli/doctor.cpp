@@ -3,7 +3,7 @@
 #include "core/byte_size.h"
 #include "core/errors.h"
 #include "core/json.h"
-#include "doctor/checkup.h"
+#include "operations/doctor/checkup.h"
 
 namespace tpload {
 namespace {

@@ -7,8 +7,8 @@
 #include "core/lists.h"
 #include "core/text.h"
 #include "formats/checkpoint_path.h"
-#include "load/inspection.h"
-#include "load/settings.h"
+#include "operations/inspect/inspect.h"
+#include "pipeline/settings.h"
 #include "placement/division.h"
 
 namespace tpload {

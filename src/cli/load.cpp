@@ -1,9 +1,9 @@
-#include "api/weights.h"
+#include "operations/load/load.h"
 #include "cli/reporting.h"
 #include "cli/subcommand.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
-#include "load/report.h"
+#include "pipeline/report/report.h"
 
 namespace tpload {
 namespace {

@@ -7,7 +7,7 @@
 #include "job/job.h"
 #include "job/launcher.h"
 #include "job/runtimes.h"
-#include "load/agreement.h"
+#include "pipeline/agreement.h"
 
 namespace tpload {
 namespace {

@@ -6,8 +6,8 @@
 #include "core/byte_size.h"
 #include "core/errors.h"
 #include "core/lists.h"
-#include "planning/forecast.h"
-#include "planning/plan_json.h"
+#include "operations/plan/forecast.h"
+#include "operations/plan/plan_json.h"
 
 namespace tpload {
 namespace {

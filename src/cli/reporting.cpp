@@ -3,9 +3,9 @@
 #include <iostream>
 
 #include "cli/console.h"
-#include "io/drafts.h"
-#include "io/output_file.h"
-#include "load/output_path.h"
+#include "pipeline/output_path.h"
+#include "store/local/drafts.h"
+#include "store/local/output_file.h"
 
 namespace tpload {
 

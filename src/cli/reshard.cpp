@@ -1,4 +1,4 @@
-#include "save/reshard.h"
+#include "operations/save/reshard.h"
 
 #include "cli/reporting.h"
 #include "cli/subcommand.h"

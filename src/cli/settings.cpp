@@ -6,7 +6,7 @@
 #include "core/errors.h"
 #include "core/json.h"
 #include "core/lists.h"
-#include "load/option_table.h"
+#include "pipeline/option_table.h"
 
 namespace tpload {
 namespace {

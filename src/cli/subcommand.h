@@ -5,7 +5,7 @@
 #include <span>
 
 #include "cli/command.h"
-#include "load/option_table.h"
+#include "pipeline/option_table.h"
 
 namespace tpload {
 

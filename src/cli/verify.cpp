@@ -1,4 +1,4 @@
-#include "verify/verify.h"
+#include "operations/verify/verify.h"
 
 #include "cli/console.h"
 #include "cli/subcommand.h"

@@ -12,9 +12,9 @@
 #include "cli/console.h"
 #include "core/clock.h"
 #include "core/errors.h"
-#include "io/drafts.h"
 #include "job/launcher.h"
 #include "job/watch.h"
+#include "store/local/drafts.h"
 
 namespace tpload {
 namespace {

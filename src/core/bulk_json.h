@@ -2,6 +2,7 @@
 
 #include <simdjson.h>
 
+#include <cstring>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -23,7 +24,10 @@ void read_bulk_json(std::string text, std::string_view remedy,
 template <class Visit>
 void for_each_member(simdjson::ondemand::object object, const Visit& visit) {
   for (simdjson::ondemand::field member : object) {
-    const std::string_view key = member.unescaped_key();
+    // Unescaping keeps a copy of each key, which nearly doubles the memory of a large text.
+    const char* raw = member.key().raw();
+    std::string_view key(raw, std::strcspn(raw, "\"\\"));
+    if (raw[key.size()] != '"') key = member.unescaped_key();
     visit(key, member.value());
   }
 }

@@ -20,9 +20,12 @@ Error oversized_json(const std::string& what) {
 
 /// Where the string that opens at `quote` closes; the size of the text if it never does.
 std::size_t closing_quote(std::string_view text, std::size_t quote) {
-  std::size_t at = quote + 1;
-  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-  return std::min(at, text.size());
+  for (auto at = text.find('"', quote + 1); at != std::string_view::npos;
+       at = text.find('"', at + 1)) {
+    const std::size_t backslashes = at - 1 - text.find_last_not_of('\\', at - 1);
+    if (backslashes % 2 == 0) return at;
+  }
+  return text.size();
 }
 
 /// The length of Python's spelling of a non-finite number at the start of `text`, or 0.

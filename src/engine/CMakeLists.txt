@@ -1,6 +1,2 @@
 add_sources(tpload_core
-  engine.cpp
-  landing.cpp
-  reader.cpp
-  timeline.cpp
-)
+  engine.cpp landing.cpp reader.cpp)

@@ -4,9 +4,9 @@
 #include <deque>
 #include <functional>
 
+#include "core/timeline.h"
 #include "device/worker_pool.h"
 #include "engine/landing.h"
-#include "engine/timeline.h"
 #include "transport/transport.h"
 
 namespace tpload {

@@ -1,6 +1,6 @@
 #include "engine/landing.h"
 
-#include "plan/chunks.h"
+#include "schedule/chunks.h"
 
 namespace tpload {
 namespace {

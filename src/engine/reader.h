@@ -4,8 +4,8 @@
 
 #include "device/device.h"
 #include "engine/target.h"
-#include "io/source_files.h"
-#include "plan/plan.h"
+#include "schedule/plan.h"
+#include "store/source_files.h"
 
 namespace tpload {
 

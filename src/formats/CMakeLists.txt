@@ -1,28 +1,12 @@
 add_sources(tpload_core
-  catalog.cpp
-  checkpoint_path.cpp
-  dcp.cpp
-  dcp_metadata.cpp
-  hub_cache.cpp
-  indexed.cpp
-  manifest.cpp
-  megatron.cpp
-  megatron_args.cpp
-  megatron_dist.cpp
-  megatron_numbering.cpp
-  open_catalog.cpp
-  pickle.cpp
-  rank_files.cpp
-  rank_sets.cpp
-  safetensors.cpp
-  same_checkpoint.cpp
-  saved.cpp
-  series.cpp
-  state_dict.cpp
-  torch_save.cpp
-  training_step.cpp
-  weight_files.cpp
-  weight_index.cpp
-  weight_sets.cpp
-  zip.cpp
-)
+  catalog.cpp checkpoint_path.cpp open_catalog.cpp same_checkpoint.cpp read_back.cpp series.cpp training_step.cpp
+  weight_files.cpp weight_sets.cpp
+  dcp/dcp.cpp dcp/dcp_metadata.cpp
+  hugging_face/hub_cache.cpp hugging_face/indexed.cpp hugging_face/weight_index.cpp
+  megatron/megatron.cpp megatron/megatron_args.cpp megatron/megatron_dist.cpp
+  megatron/megatron_numbering.cpp
+  rank_files/rank_files.cpp rank_files/rank_sets.cpp
+  safetensors/safetensors.cpp
+  saved/manifest.cpp saved/saved.cpp
+  torch/crc32.cpp torch/pickle.cpp torch/state_dict.cpp torch/torch_archive.cpp
+  torch/torch_pickle.cpp torch/torch_save.cpp torch/zip.cpp)

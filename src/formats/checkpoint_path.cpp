@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "core/text.h"
-#include "formats/hub_cache.h"
+#include "formats/hugging_face/hub_cache.h"
 #include "formats/readers.h"
 
 namespace tpload {

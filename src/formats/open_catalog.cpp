@@ -4,9 +4,9 @@
 
 #include "core/errors.h"
 #include "core/json.h"
-#include "formats/manifest.h"
 #include "formats/readers.h"
 #include "formats/same_checkpoint.h"
+#include "formats/saved/manifest.h"
 #include "formats/weight_files.h"
 #include "formats/weight_sets.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/catalog.h"
-#include "io/storage.h"
+#include "store/storage.h"
 
 namespace tpload {
 

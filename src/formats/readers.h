@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/catalog.h"
-#include "io/storage.h"
+#include "store/storage.h"
 
 // One reader for each way of spreading a checkpoint over files. Each fills a catalog whose folder
 // is set, and takes names within that folder.

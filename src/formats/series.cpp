@@ -6,7 +6,7 @@
 #include <map>
 
 #include "core/errors.h"
-#include "io/storage.h"
+#include "store/storage.h"
 
 namespace tpload {
 namespace {

@@ -1,5 +1,5 @@
 #include "core/errors.h"
-#include "formats/dcp.h"
+#include "formats/dcp/dcp.h"
 #include "formats/readers.h"
 #include "formats/same_checkpoint.h"
 #include "formats/series.h"

@@ -5,8 +5,8 @@
 
 #include "core/errors.h"
 #include "core/wire.h"
-#include "formats/safetensors.h"
-#include "formats/torch_save.h"
+#include "formats/safetensors/safetensors.h"
+#include "formats/torch/torch_save.h"
 
 namespace tpload {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "formats/catalog.h"
 #include "formats/file_contents.h"
-#include "io/storage.h"
+#include "store/storage.h"
 
 namespace tpload {
 

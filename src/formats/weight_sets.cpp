@@ -4,8 +4,8 @@
 #include <set>
 
 #include "core/errors.h"
-#include "formats/manifest.h"
 #include "formats/readers.h"
+#include "formats/saved/manifest.h"
 #include "formats/series.h"
 
 namespace tpload {

@@ -6,7 +6,7 @@
 
 #include "formats/catalog.h"
 #include "formats/series.h"
-#include "io/storage.h"
+#include "store/storage.h"
 
 namespace tpload {
 

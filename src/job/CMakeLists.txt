@@ -1,7 +1,2 @@
 add_sources(tpload_core
-  job.cpp
-  job_storage.cpp
-  launcher.cpp
-  runtimes.cpp
-  watch.cpp
-)
+  job.cpp job_storage.cpp launcher.cpp runtimes.cpp watch.cpp)

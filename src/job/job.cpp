@@ -9,8 +9,8 @@
 #include "core/clock.h"
 #include "core/errors.h"
 #include "core/wire.h"
-#include "io/drafts.h"
 #include "job/launcher.h"
+#include "store/local/drafts.h"
 
 namespace tpload {
 namespace {

@@ -7,7 +7,7 @@
 #include <map>
 #include <memory>
 
-#include "engine/timeline.h"
+#include "core/timeline.h"
 #include "job/watch.h"
 #include "transport/peers.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "io/source_files.h"
 #include "job/job.h"
+#include "store/source_files.h"
 
 namespace tpload {
 

@@ -7,7 +7,7 @@
 
 #include "core/environment.h"
 #include "core/text.h"
-#include "io/descriptor.h"
+#include "store/local/descriptor.h"
 
 namespace tpload {
 namespace {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
-#include "device/gpu_runtime.h"
-#include "transport/mpi_runtime.h"
+#include "job/gpu_runtime.h"
+#include "job/mpi_runtime.h"
 
 // MPI and CUDA live in libraries of their own, opened on demand: a login node may have neither.
 

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "core/arithmetic.h"
-#include "io/storage.h"
+#include "store/storage.h"
 
 namespace tpload {
 

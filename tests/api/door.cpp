@@ -6,7 +6,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "load/option_table.h"
+#include "pipeline/option_table.h"
 
 namespace tpload {
 namespace {

@@ -1,10 +1,10 @@
 // load_into's work on tensors that lie on several devices. It runs on the stand-in, not on a GPU.
 
-#include "api/weights.h"
+#include "backends/mpi/mpi_peers.h"
 #include "core/poll_until.h"
 #include "job/runtimes.h"
+#include "operations/load/load.h"
 #include "tiny_llama.h"
-#include "transport/mpi/mpi_peers.h"
 
 namespace tpload {
 namespace {

@@ -1,4 +1,4 @@
-add_part_of_core(parsers core/ io/ formats/ model/ placement/device_map)
+add_part_of_core(parsers core/ store/ formats/ model/ placement/device_map)
 
 foreach(name safetensors pickle torch_save json)
   add_executable(fuzz_${name} ${name}_fuzzer.cpp)

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "../unit/memory_store.h"
+#include "../unit/store/memory_store.h"
 #include "formats/file_contents.h"
 
 namespace tpload {

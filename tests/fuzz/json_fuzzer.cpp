@@ -2,8 +2,8 @@
 
 #include "../unit/bulk_json_oracle.h"
 #include "core/byte_size.h"
-#include "formats/manifest.h"
-#include "formats/weight_index.h"
+#include "formats/hugging_face/weight_index.h"
+#include "formats/saved/manifest.h"
 #include "fuzzing.h"
 #include "model/expression.h"
 #include "model/model.h"

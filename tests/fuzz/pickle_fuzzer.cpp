@@ -1,7 +1,7 @@
-#include "formats/dcp.h"
-#include "formats/megatron_args.h"
-#include "formats/megatron_numbering.h"
-#include "formats/state_dict.h"
+#include "formats/dcp/dcp.h"
+#include "formats/megatron/megatron_args.h"
+#include "formats/megatron/megatron_numbering.h"
+#include "formats/torch/state_dict.h"
 #include "formats/weight_files.h"
 #include "fuzzing.h"
 

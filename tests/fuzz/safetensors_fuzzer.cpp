@@ -1,4 +1,4 @@
-#include "formats/safetensors.h"
+#include "formats/safetensors/safetensors.h"
 #include "formats/weight_files.h"
 #include "fuzzing.h"
 

@@ -1,4 +1,4 @@
-#include "formats/torch_save.h"
+#include "formats/torch/torch_save.h"
 #include "fuzzing.h"
 
 namespace tpload {

@@ -1,5 +1,5 @@
 if(TPLOAD_SANITIZE STREQUAL thread)
-  add_executable(threads_tests ../unit/threads_test.cpp)
+  add_executable(threads_tests ../unit/pipeline/threads_test.cpp)
   target_link_libraries(threads_tests PRIVATE tpload_core GTest::gmock GTest::gtest_main)
   add_test(NAME threads COMMAND threads_tests)
   return()

@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "crowd.h"
-#include "load/pipeline.h"
-#include "load/settings.h"
+#include "pipeline/pipeline.h"
+#include "pipeline/settings.h"
 
 namespace tpload {
 namespace {

@@ -1,7 +1,7 @@
 #include <set>
 #include <vector>
 
-#include "device/cuda/copy_launch.h"
+#include "backends/cuda/copy_launch.h"
 #include "memory.h"
 #include "streams.h"
 

@@ -4,13 +4,13 @@
 #include <random>
 #include <thread>
 
+#include "backends/cuda/gpu_memory.h"
+#include "backends/cuda/nccl/groups.h"
 #include "core/byte_size.h"
 #include "device/copy.h"
-#include "device/cuda/gpu_memory.h"
 #include "memory.h"
 #include "streams.h"
 #include "test_rank.h"
-#include "transport/nccl/groups.h"
 
 namespace tpload::stand_in {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "device/cuda/handles.h"
+#include "backends/cuda/handles.h"
 #include "streams.h"
 #include "test_rank.h"
 

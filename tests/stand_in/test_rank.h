@@ -8,7 +8,7 @@
 
 #include "core/errors.h"
 #include "core/poll_until.h"
-#include "device/gpu_runtime.h"
+#include "job/gpu_runtime.h"
 #include "streams.h"
 #include "transport/transport.h"
 

@@ -1,0 +1,41 @@
+#include "operations/inspect/inspect.h"
+
+#include "core/json.h"
+#include "placement/division.h"
+
+namespace tpload {
+
+std::string inspection_json(const Checkpoint& checkpoint) {
+  Json files = Json::array();
+  for (const auto& [path, size] : checkpoint.files)
+    files.push_back({{"path", path}, {"bytes", size}});
+  Json tensors = Json::array();
+  for (const LogicalTensor& tensor : checkpoint.tensors) {
+    Json tied = Json::array();
+    for (const auto& tie : tensor.ties) tied.push_back(tie.name);
+    tensors.push_back({{"name", tensor.name},
+                       {"dtype", info(tensor.dtype).name},
+                       {"shape", to_json(tensor.shape)},
+                       {"pieces", tensor.pieces.size()},
+                       {"split_axis", tensor.split ? Json(tensor.split->axis) : Json()},
+                       {"tied", tied}});
+  }
+  return dump_json({{"path", checkpoint.folder},
+                    {"format", checkpoint.format},
+                    {"layout", checkpoint.model ? Json(checkpoint.layout) : Json()},
+                    {"architecture",
+                     checkpoint.model ? Json(checkpoint.model->architecture.name) : Json()},
+                    {"dtype", checkpoint.dtype ? Json(info(*checkpoint.dtype).name) : Json()},
+                    {"dtype_source", checkpoint.dtype_source},
+                    {"shards", checkpoint.saved_tp},
+                    {"bytes", checkpoint.bytes()},
+                    {"tp_sizes", workable_tp_sizes(checkpoint, {}, kLargestListedTp)},
+                    {"skipped", checkpoint.skipped},
+                    {"missing", checkpoint.missing},
+                    {"other_sets", checkpoint.other_sets},
+                    {"files", std::move(files)},
+                    {"tensors", std::move(tensors)}}) +
+         '\n';
+}
+
+}  // namespace tpload

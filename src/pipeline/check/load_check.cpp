@@ -1,0 +1,147 @@
+#include "pipeline/check/load_check.h"
+
+#include "core/errors.h"
+#include "device/copy.h"
+
+namespace tpload {
+namespace {
+
+/// Numbers the shares of all tensors: each tensor's first, and then their count.
+std::vector<std::size_t> first_slots(const Placement& placement) {
+  std::vector<std::size_t> first{0};
+  for (const PlacedTensor& placed : placement.tensors)
+    first.push_back(first.back() + placed.slicing->shares.size());
+  return first;
+}
+
+bool covers(const Slicing& slicing, const LogicalTensor& tensor) {
+  int64_t elements = 0;
+  for (const Share& share : slicing.shares) elements += share.box.elements();
+  return elements == tensor.shape.product();
+}
+
+constexpr const char* kFaultyMemory =
+    "; load again, and if it recurs, test that host's memory, device and network";
+
+}  // namespace
+
+LoadCheck::LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement& placement)
+    : mover_(mover),
+      job_(mover.job()),
+      checkpoint_(checkpoint),
+      placement_(placement),
+      tp_index_(placement.mesh.tp_index_of(job_.rank())),
+      first_slot_(first_slots(placement)),
+      as_read_(first_slot_.back()),
+      as_held_(first_slot_.back()),
+      read_whole_for_(checkpoint.tensors.size()) {
+  if (placement.offloads()) {
+    throw refusal("--verify checks memory, and some modules are mapped to disk; give them room, ",
+                  "or check the files with `tpload verify`");
+  }
+  if (!checkpoint.recorded_digests.empty()) as_stored_.emplace(checkpoint);
+  for (std::size_t i = 0; i < placement.tensors.size(); ++i) {
+    if (covers(slicing_of(i), stored(i))) read_whole_for_[placement.tensors[i].stored] = i;
+  }
+  mover.observe_reads(
+      [this](const Target& target, int, const Memory& read) { add_read(target, read); });
+}
+
+void LoadCheck::conclude(std::span<const HeldTensor> held, std::vector<std::string>& warnings) {
+  job_.enter("verify");
+  if (as_stored_) require_recorded_digests(*as_stored_, warnings);
+  for_each_held_band(job_, mover_.pool(), held, mover_.settings().staging, "verifying",
+                     [&](std::size_t i, const Memory& band) { add_held(held[i].index, band); });
+  require_held_as_read(held);
+  job_.barrier();
+}
+
+void LoadCheck::add_read(const Target& target, const Memory& read) {
+  const std::size_t tensor = target.tensor;
+  const std::size_t in_checkpoint = placement_.tensors[tensor].stored;
+  for (const Share& share : slicing_of(tensor).near(read.view.box)) {
+    const auto box = intersect(share.box, read.view.box);
+    if (!box || (target.is_reread && first_holder(placement_, tensor, share) != job_.rank()))
+      continue;
+    const Memory part = read.narrowed(*box);
+    if (as_stored_ && read_whole_for_[in_checkpoint] == tensor)
+      as_stored_->add(in_checkpoint, part);
+    as_read_.add(slot(tensor, share), digest_as_placed(tensor, part), *box);
+  }
+}
+
+void LoadCheck::add_held(std::size_t tensor, const Memory& band) {
+  const Slicing& slicing = slicing_of(tensor);
+  for_each_share_in(slicing, tp_index_, band, [&](const Share& share, const Memory& part) {
+    as_held_.add(slot(tensor, share), digest_as_placed(tensor, part), part.view.box);
+  });
+  const auto& padding = slicing.padding[tp_index_];
+  const auto zeros = padding ? intersect(*padding, band.view.box) : std::nullopt;
+  if (zeros && digest_box(band.narrowed(*zeros), slicing.shapes[tp_index_]) != 0) {
+    throw failure("the padding of tensor ", in_quotes(stored(tensor).name),
+                  " is not zero in the memory of rank ", job_.rank(), kFaultyMemory);
+  }
+}
+
+Digest LoadCheck::digest_as_placed(std::size_t tensor, const Memory& part) const {
+  const Dims& shape = stored(tensor).shape;
+  const DType dtype = placement_.tensors[tensor].dtype;
+  if (part.view.dtype == dtype) return digest_box(part, shape);
+  std::array<std::byte, 16 * kKiB> buffer;
+  Digest sum = 0;
+  for_each_window(View::dense(part.view.box, dtype), std::ssize(buffer), [&](const View& window) {
+    const Memory cast{buffer.data(), View::dense(window.box, dtype)};
+    copy_elements(part.narrowed(window.box), cast);
+    sum += digest_box(cast, shape);
+  });
+  return sum;
+}
+
+void LoadCheck::require_recorded_digests(const TensorDigests& digests,
+                                         std::vector<std::string>& warnings) const {
+  std::vector<std::string> in_part;
+  for (std::size_t i = 0; i < placement_.tensors.size(); ++i) {
+    if (!read_whole_for_[placement_.tensors[i].stored]) in_part.push_back(stored(i).name);
+  }
+  if (!in_part.empty()) {
+    warnings.push_back("loaded only in part, so not compared with their recorded digests: " +
+                       printable(join(in_part, ", ", 4)));
+  }
+  const DigestCheck check =
+      digests.check(job_, [&](std::size_t tensor) { return read_whole_for_[tensor].has_value(); });
+  if (!check.warning.empty()) warnings.push_back(check.warning);
+  if (check.mismatches.empty()) return;
+  const DigestMismatch& first = check.mismatches.front();
+  throw failure(describe(checkpoint_, first), " as read for ", job_.describe(harmed_rank(first)),
+                damage_advice(check.mismatches.size()));
+}
+
+/// One that holds something from a file that is to blame.
+int LoadCheck::harmed_rank(const DigestMismatch& mismatch) const {
+  const std::size_t tensor = read_whole_for_[mismatch.tensor].value();
+  for (const Share& share : slicing_of(tensor).shares) {
+    const auto files = files_holding(stored(tensor), share.box);
+    if (job_.size() > 1 && std::ranges::find_first_of(files, mismatch.files) != files.end())
+      return first_holder(placement_, tensor, share);
+  }
+  return 0;
+}
+
+void LoadCheck::require_held_as_read(std::span<const HeldTensor> held) const {
+  const std::vector<DigestSum> as_read = as_read_.of_job(job_);
+  const std::vector<DigestSum> as_held = as_held_.of_this_rank();
+  for (const HeldTensor& each : held) {
+    const LogicalTensor& tensor = stored(each.index);
+    for (const Share& share : slicing_of(each.index).shares) {
+      if (share.holder(tp_index_) == nullptr) continue;
+      const DigestSum& read = as_read[slot(each.index, share)];
+      const DigestSum& found = as_held[slot(each.index, share)];
+      if (found.digest * read.times(share.box.elements()) == read.digest) continue;
+      throw failure("tensor ", in_quotes(tensor.name), " in the memory of rank ", job_.rank(),
+                    " is not what was read from ",
+                    file_list(checkpoint_, files_holding(tensor, share.box)), kFaultyMemory);
+    }
+  }
+}
+
+}  // namespace tpload

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "pipeline/check/held_bands.h"
+#include "pipeline/check/tensor_digests.h"
+#include "pipeline/move/mover.h"
+
+namespace tpload {
+
+/// Digests each share of each tensor twice: as its readers saw it, with the cast done again, and as
+/// it lies in each holder's memory in the end. What was read must also have the checkpoint's
+/// digests, if it records any.
+class LoadCheck {
+ public:
+  /// It watches the mover's reads from now on. The arguments outlive it.
+  LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement& placement);
+  ~LoadCheck() { mover_.observe_reads(nullptr); }
+  LoadCheck(const LoadCheck&) = delete;
+  LoadCheck& operator=(const LoadCheck&) = delete;
+
+  /// Collective; call it after the load.
+  void conclude(std::span<const HeldTensor> held, std::vector<std::string>& warnings);
+
+ private:
+  const Slicing& slicing_of(std::size_t tensor) const {
+    return *placement_.tensors[tensor].slicing;
+  }
+  const LogicalTensor& stored(std::size_t tensor) const {
+    return checkpoint_.tensors[placement_.tensors[tensor].stored];
+  }
+  std::size_t slot(std::size_t tensor, const Share& share) const {
+    return first_slot_[tensor] + (&share - slicing_of(tensor).shares.data());
+  }
+
+  void add_read(const Target& target, const Memory& read);
+  void add_held(std::size_t tensor, const Memory& band);
+  Digest digest_as_placed(std::size_t tensor, const Memory& part) const;
+  void require_recorded_digests(const TensorDigests& digests,
+                                std::vector<std::string>& warnings) const;
+  int harmed_rank(const DigestMismatch& mismatch) const;
+  void require_held_as_read(std::span<const HeldTensor> held) const;
+
+  Mover& mover_;
+  Job& job_;
+  const Checkpoint& checkpoint_;
+  const Placement& placement_;
+  int tp_index_;
+  std::vector<std::size_t> first_slot_;
+  DigestSums as_read_;
+  DigestSums as_held_;
+  std::optional<TensorDigests> as_stored_;
+
+  /// By tensor of the checkpoint: one of the placement's for which the job reads all of it.
+  std::vector<std::optional<std::size_t>> read_whole_for_;
+};
+
+}  // namespace tpload

@@ -1,0 +1,59 @@
+#include "pipeline/fitting/model_layout.h"
+
+#include "checkpoint/layout.h"
+#include "core/wire.h"
+#include "pipeline/fitting/stored_names.h"
+
+namespace tpload {
+namespace {
+
+/// As transformers saves a model, and as its versions hold one in memory.
+std::vector<std::string> transformers_layouts(const Architecture& architecture) {
+  std::vector<std::string> layouts{"hf"};
+  for (const auto& [name, spec] : architecture.layouts) {
+    if (name.starts_with("hf") && name.ends_with("_module")) layouts.push_back(name);
+  }
+  return layouts;
+}
+
+std::string add_scores(const std::vector<std::string>& by_rank) {
+  std::vector<int64_t> totals;
+  for (const std::string& bytes : by_rank) {
+    const auto scores = from_wire<std::vector<int64_t>>(bytes);
+    totals.resize(scores.size());
+    std::ranges::transform(totals, scores, totals.begin(), std::plus());
+  }
+  return to_wire(totals);
+}
+
+std::optional<std::string> better_layout(Job& job, const Checkpoint& checkpoint,
+                                         const Recipient& recipient) {
+  if (!checkpoint.model) return std::nullopt;
+  const StoredNames stored(checkpoint, recipient.base_prefix);
+  const std::vector<std::string> layouts = transformers_layouts(checkpoint.model->architecture);
+
+  // Another layout may use transformers' names for tensors that it holds differently.
+  const bool is_foreign =
+      !recipient.base_prefix.empty() && std::ranges::count(layouts, checkpoint.layout) == 0;
+  const auto score = [&](const std::string& layout) -> int64_t {
+    std::unordered_set<std::string> names;
+    for (const LayoutTensor& tensor : build_layout(*checkpoint.model, layout).tensors)
+      names.insert(tensor.described.name);
+    return std::ranges::count_if(
+        recipient.slots, [&](const Slot& slot) { return stored.is_among(slot.name, names); });
+  };
+  std::vector<int64_t> scores{is_foreign ? 0 : score(checkpoint.layout)};
+  for (const std::string& layout : layouts)
+    scores.push_back(layout == checkpoint.layout ? 0 : score(layout));
+  scores = from_wire<std::vector<int64_t>>(job.reduce(to_wire(scores), add_scores));
+  const auto best = std::ranges::max_element(scores) - scores.begin();
+  return best == 0 ? std::nullopt : std::optional(layouts[best - 1]);
+}
+
+}  // namespace
+
+LayoutChoice layout_of_model(Job& job, const Recipient& recipient) {
+  return [&](const Checkpoint& stored) { return better_layout(job, stored, recipient); };
+}
+
+}  // namespace tpload

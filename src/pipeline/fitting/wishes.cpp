@@ -1,0 +1,99 @@
+#include "pipeline/fitting/wishes.h"
+
+#include <set>
+
+#include "core/wire.h"
+
+namespace tpload {
+namespace {
+
+/// The wishes for one key, each with its seat.
+using Claims = std::vector<std::pair<int, Wish>>;
+
+/// The shortest start of the list that, repeated, gives all of it.
+std::string first_replica(std::vector<std::string> by_rank) {
+  std::size_t period = 1;
+  while (by_rank.size() % period != 0 ||
+         !std::equal(by_rank.begin() + static_cast<std::ptrdiff_t>(period), by_rank.end(),
+                     by_rank.begin())) {
+    ++period;
+  }
+  by_rank.resize(period);
+  return to_wire(by_rank);
+}
+
+std::vector<Box> cut_along(const std::vector<Box>& boxes, int axis, const std::set<int64_t>& cuts) {
+  std::vector<Box> cells;
+  for (const Box& box : boxes) {
+    const Range range = box.along(axis);
+    for (auto cut = cuts.find(range.begin); *cut < range.end; ++cut)
+      cells.push_back(box.with(axis, {*cut, *std::next(cut)}));
+  }
+  return cells;
+}
+
+/// Cuts at every edge of every claim, so that two cells are either the same or apart.
+Slicing slicing_of(const Claims& claims, int seats) {
+  Slicing slicing{.shapes = std::vector<Dims>(seats, Dims{0}),
+                  .padding = std::vector<std::optional<Box>>(seats),
+                  .is_wished_by = std::vector<bool>(seats)};
+  std::vector<std::set<int64_t>> cuts(claims.front().second.shape.size());
+  for (const auto& [seat, wish] : claims) {
+    slicing.shapes[seat] = wish.shape;
+    slicing.is_wished_by[seat] = true;
+    slicing.padding[seat] = wish.padding;
+    for (const Portion& portion : wish.portions) {
+      for (int axis = 0; axis < std::ssize(cuts); ++axis)
+        cuts[axis].insert({portion.box.along(axis).begin, portion.box.along(axis).end});
+    }
+  }
+  std::map<Dims, Share> shares;
+  for (const auto& [seat, wish] : claims) {
+    for (const Portion& portion : wish.portions) {
+      std::vector<Box> cells{portion.box};
+      for (int axis = 0; axis < std::ssize(cuts); ++axis)
+        cells = cut_along(cells, axis, cuts[axis]);
+      for (const Box& cell : cells) {
+        Share& share = shares.try_emplace(cell.origin, Share{cell}).first->second;
+        share.holders.push_back({seat, translated(cell.origin, portion.box.origin, portion.at)});
+      }
+    }
+  }
+  for (auto& [origin, share] : shares) slicing.shares.push_back(std::move(share));
+
+  const auto is_cut = [](const std::set<int64_t>& edges) { return edges.size() > 2; };
+  if (std::ranges::count_if(cuts, is_cut) == 1)
+    slicing.axis = static_cast<int>(std::ranges::find_if(cuts, is_cut) - cuts.begin());
+  return slicing;
+}
+
+}  // namespace
+
+JobWishes gather_wishes(Job& job, const std::vector<Wish>& own) {
+  const auto by_seat = from_wire<std::vector<std::string>>(job.reduce(to_wire(own), first_replica));
+  const int seats = static_cast<int>(by_seat.size());
+  JobWishes wishes{{.mesh = {.tp = seats, .dp = job.size() / seats}, .follows_caller = true}};
+  Placement& placement = wishes.placement;
+  std::map<WishKey, Claims> claims;
+  for (int seat = 0; seat < seats; ++seat) {
+    std::map<Home, int64_t> usage;
+    for (Wish& wish : from_wire<std::vector<Wish>>(by_seat[seat])) {
+      if (wish.is_new) usage[wish.key.home] += wish.shape.product() * width(wish.key.dtype);
+      Claims& alike = claims[wish.key];
+      alike.emplace_back(seat, std::move(wish));
+    }
+    for (const auto& [home, bytes] : usage)
+      placement.usage[home] = std::max(placement.usage[home], bytes);
+  }
+  for (const auto& [key, alike] : claims) {
+    wishes.placed.emplace(key, placement.tensors.size());
+    placement.tensors.push_back({key.tensor,
+                                 key.dtype,
+                                 std::make_shared<Slicing>(slicing_of(alike, seats)),
+                                 {0},
+                                 {key.home}});
+  }
+  return wishes;
+}
+
+}  // namespace tpload

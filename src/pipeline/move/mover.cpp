@@ -1,0 +1,182 @@
+#include "pipeline/move/mover.h"
+
+#include "core/errors.h"
+#include "device/host_device.h"
+#include "schedule/exchange_gain.h"
+#include "store/local/open_file_limit.h"
+
+namespace tpload {
+namespace {
+
+/// A disk or a file server needs many requests in flight, however few the CPUs.
+constexpr int kLeastThreadsForDisks = 8;
+constexpr int kMostThreads = 16;
+
+/// With the default staging, each of these has room for a whole chunk and its alignment.
+constexpr int kMostThreadsForDisks = 15;
+
+Access chosen_access(const MoveSettings& settings, Access probed, int ranks) {
+  switch (settings.io) {
+    case Io::cached:
+      return Access::cached;
+    case Io::direct:
+      return Access::direct;
+    case Io::buffered:
+      return Access::buffered;
+    case Io::automatic:
+      break;
+  }
+  // Ranks that read the same bytes should at least share them through the page cache.
+  const bool rereads = settings.exchange == Exchange::never && ranks > 1;
+  return probed == Access::direct && rereads ? Access::buffered : probed;
+}
+
+}  // namespace
+
+Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
+             const Hardware& hardware, const MoveSettings& settings, Timeline& timeline)
+    : job_(job),
+      hardware_(hardware),
+      settings_(settings),
+      timeline_(timeline),
+      gpu_link_(job, hardware, settings.nccl_comm) {
+  std::vector<std::string> paths;
+  paths.reserve(files.size());
+  for (const SourceFile& file : files) paths.push_back(file.path);
+  const auto probed = settings.io == Io::automatic
+                          ? storage.probe(paths)
+                          : std::vector<JobStorage::Probed>(
+                                paths.size(), {Access::cached, settings.io == Io::cached});
+  std::vector<SourceFiles::Source> sources;
+  bool all_cached = true;
+  for (std::size_t file = 0; file < paths.size(); ++file) {
+    sources.push_back(
+        {storage.locate(paths[file]), chosen_access(settings, probed[file].access, job.size())});
+    all_cached &= sources.back().access == Access::cached;
+    traits_.push_back(
+        {.readers = sources.back().location.readers, .cached = probed[file].cached_everywhere});
+  }
+  files_ = std::make_unique<SourceFiles>(std::move(sources));
+  start_readers(all_cached);
+}
+
+void Mover::start_readers(bool all_cached) {
+  const int64_t bounce = StagingBudget::divide(settings_.staging, 1, true).bounce;
+  const int wanted = all_cached
+                         ? std::min(hardware_.cpus, kMostThreads)
+                         : std::clamp(hardware_.cpus, kLeastThreadsForDisks, kMostThreadsForDisks);
+  // Each reader may hold a file of its own, with two descriptors.
+  const auto most_holders = static_cast<int64_t>(descriptor_share() / 2);
+  const int64_t threads = std::min<int64_t>(
+      {settings_.threads.value_or(wanted), bounce / Bounce::kLeast, most_holders});
+  const int64_t each =
+      std::min(bounce / threads, all_cached ? kMiB : 4 * kMiB + 2 * File::kDirectAlignment);
+  bounces_.reserve(threads);
+  while (std::ssize(bounces_) < threads) bounces_.emplace_back(each);
+  pool_ = std::make_unique<WorkerPool>(static_cast<int>(threads), hardware_.reader_cpus);
+}
+
+std::unique_ptr<Device> Mover::open_device(int gpu) {
+  if (gpu < 0) return make_host_device(*pool_);
+  return hardware_.runtime->open(gpu, hardware_.caller.allocator,
+                                 gpu == hardware_.gpu ? settings_.cuda_stream : nullptr);
+}
+
+PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
+  return tpload::blank_request(settings_, mesh, traits_, on_host);
+}
+
+void Mover::weigh_exchange(PlanRequest& request) const {
+  if (settings_.exchange != Exchange::automatic || !request.stage_everything || gpu_link_.is_up())
+    return;
+  request.exchange = request.exchange && job_.size() > 1 && exchange_repays_nccl_start(request);
+}
+
+void Mover::connect(const Device& device) {
+  transport_ = device.is_host() ? &job_.host_transport() : &gpu_link_.connect();
+  if (transport_name_ != "nccl") transport_name_ = transport_->name();
+}
+
+void Mover::require_readable(const Plan& plan) const {
+  const auto check_file = [&](const Piece& piece) {
+    const std::vector<int>& readers = traits_[piece.file].readers;
+    if (readers.empty() || std::ranges::binary_search(readers, job_.rank())) return;
+    throw failure(printable(files_->path(piece.file)), ": is missing on this host, and only ",
+                  job_.describe(readers.front()), " and its like can read it; copy it here",
+                  settings_.exchange == Exchange::never ? ", or drop --exchange never" : "");
+  };
+  const auto check = [&](const Read& read) {
+    check_file(*read.piece);
+    std::ranges::for_each(read.piece->terms, check_file);
+  };
+  std::ranges::for_each(plan.direct_reads, check);
+  for (const Round& round : plan.local_rounds) std::ranges::for_each(round.reads, check);
+  for (const Round& round : plan.rounds) std::ranges::for_each(round.reads, check);
+}
+
+std::shared_ptr<Engine> Mover::make_engine(const Plan& plan, Device& device,
+                                           std::span<const Target> targets) {
+  // Pinned staging lies on the NUMA node of whoever touches it first, and new threads inherit this.
+  const ScopedAffinity near_gpu(hardware_.reader_cpus);
+  return std::make_shared<Engine>(
+      plan, targets,
+      Engine::Parts{*files_, *pool_, bounces_, device, transport_, timeline_, observer_});
+}
+
+void Mover::run(const Plan& plan, Device& device, Destination destination) {
+  const auto allocate = [&] {
+    if (destination.allocate) destination.allocate(destination.targets);
+  };
+  std::shared_ptr<Engine> engine;
+  try {
+    if (plan.job_exchanges) connect(device);
+    require_readable(plan);
+    if (device.is_host()) allocate();
+    engine = make_engine(plan, device, destination.targets);
+    engine->start();
+    if (!device.is_host()) allocate();
+    engine->run([&](const Engine::Status& status) {
+      job_.poll(bytes_read_ + status.bytes_read, status.advanced, status.own_work);
+    });
+    finished_at_ = now();
+    if (transport_ != nullptr) {
+      job_.barrier();
+      if (device.is_host()) {
+        transport_->finish();
+      } else {
+        gpu_link_.finish();
+      }
+    }
+  } catch (...) {
+    const Error verdict = job_.fail(current_error());
+    const bool network_quiet = transport_ == nullptr || transport_->abandon();
+    pool_->cancel();
+    if (!device.settle() || !network_quiet) {
+      static auto* const leaked = new std::vector<std::any>;
+      leaked->insert(leaked->end(), {std::move(engine), std::move(destination.owner)});
+    }
+    throw Error(verdict);
+  }
+  transport_ = nullptr;
+  bytes_read_ += plan.bytes_read;
+  bytes_sent_ += plan.bytes_sent;
+}
+
+void Mover::read(std::span<const Wanted> wanted) {
+  static constexpr int kOnlyStage = 0;
+  PlanRequest request = blank_request({}, true);
+  request.exchange = false;
+  std::vector<Slicing> slicings(wanted.size());
+  Destination destination;
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    const auto& [tensor, memory] = wanted[i];
+    const Box& box = memory.view.box;
+    slicings[i] = {
+        .shares = {{box, {{0, box.origin}}}}, .shapes = {box.shape}, .padding = {std::nullopt}};
+    request.demands.push_back({tensor->pieces, &slicings[i], {&kOnlyStage, 1}});
+    destination.targets.push_back({i, &tensor->name, memory, !settings_.allow_overflow});
+  }
+  run(make_plan(request, 0), *make_host_device(*pool_), std::move(destination));
+}
+
+}  // namespace tpload

@@ -1,0 +1,92 @@
+#pragma once
+
+#include "engine/engine.h"
+#include "job/job_storage.h"
+#include "pipeline/hardware/gpu_link.h"
+#include "pipeline/move/passes.h"
+
+namespace tpload {
+
+/// Moves weights from a checkpoint's files into memory, for one rank of a job. It owns the reader
+/// threads and open files, and sees to it that a failure ends every rank's part cleanly.
+class Mover {
+ public:
+  /// Collective: it probes the storage. The job, the hardware and the timeline outlive it.
+  Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
+        const Hardware& hardware, const MoveSettings& settings, Timeline& timeline);
+
+  Job& job() { return job_; }
+  const MoveSettings& settings() const { return settings_; }
+  WorkerPool& pool() { return *pool_; }
+  const SourceFiles& files() const { return *files_; }
+
+  /// A local GPU, or host memory for -1. It must not outlive this.
+  std::unique_ptr<Device> open_device(int gpu);
+
+  /// A request with all but its demands filled in.
+  PlanRequest blank_request(const Mesh& mesh, bool on_host) const;
+
+  /// Under `--exchange auto`, turns a complete request's exchange off if it is not worth NCCL's
+  /// start.
+  void weigh_exchange(PlanRequest& request) const;
+
+  struct Destination {
+    std::vector<Target> targets;
+
+    /// Keeps their memory alive. It is leaked if a failure leaves a device or a lost peer writing.
+    std::any owner;
+
+    /// If set, it gives the targets their memory. On a GPU, NCCL's start, pinning and the first
+    /// reads go on meanwhile.
+    std::function<void(std::span<Target>)> allocate;
+  };
+
+  /// Runs a plan; collective if its job exchanges anything.
+  void run(const Plan& plan, Device& device, Destination destination);
+
+  /// A box of a tensor, and the host memory that is to hold it.
+  struct Wanted {
+    const LogicalTensor* tensor = nullptr;
+    Memory memory;  ///< Its box is in the whole tensor's coordinates; it casts to its dtype.
+  };
+
+  /// This rank alone reads some boxes: for work that streams through a bounded buffer. An
+  /// observer's `Target::tensor` is the index in `wanted`.
+  void read(std::span<const Wanted> wanted);
+
+  void observe_reads(ReadObserver observer) { observer_ = std::move(observer); }
+
+  /// Of all the plans that have run.
+  int64_t bytes_read() const { return bytes_read_; }
+  int64_t bytes_sent() const { return bytes_sent_; }
+  const std::string& transport_name() const { return transport_name_; }
+
+  /// When this rank's last byte was in place.
+  double finished_at() const { return finished_at_; }
+
+ private:
+  void start_readers(bool all_cached);
+  void connect(const Device& device);
+  void require_readable(const Plan& plan) const;
+  std::shared_ptr<Engine> make_engine(const Plan& plan, Device& device,
+                                      std::span<const Target> targets);
+
+  Job& job_;
+  const Hardware& hardware_;
+  MoveSettings settings_;
+  Timeline& timeline_;
+  ReadObserver observer_;
+  std::vector<FileTraits> traits_;
+  std::unique_ptr<SourceFiles> files_;
+  std::vector<Bounce> bounces_;
+  std::unique_ptr<WorkerPool> pool_;
+  GpuLink gpu_link_;
+  Transport* transport_ = nullptr;
+
+  int64_t bytes_read_ = 0;
+  int64_t bytes_sent_ = 0;
+  std::string transport_name_ = "none";
+  double finished_at_ = 0;
+};
+
+}  // namespace tpload

@@ -1,0 +1,36 @@
+#include "pipeline/opened.h"
+
+#include "formats/checkpoint_path.h"
+#include "pipeline/agreement.h"
+#include "pipeline/option_table.h"
+#include "pipeline/output_path.h"
+#include "pipeline/settings.h"
+
+namespace tpload {
+namespace {
+
+Hardware agree(Job& job, const std::string& path, const Options& options, const Opening& opening) {
+  validate(options);
+  if (job.rank() == 0)
+    require_output_path("--trace", options.trace, path, options.overlays, opening.output_folder);
+  require_same_options(job, options);
+  Hardware hardware = choose_hardware(job, device_settings(options), opening.caller);
+  job.enter("open");
+  return hardware;
+}
+
+}  // namespace
+
+Opened::Opened(Job& job, const std::string& path, const Options& options, const Opening& opening)
+    : hardware(agree(job, path, options, opening)),
+      journal{.warnings = hardware.warnings, .trace_path = options.trace},
+      storage(job, resolve_checkpoint_path(path)),
+      checkpoint(
+          open_checkpoint(storage, storage.path(), open_settings(options), opening.choose_layout)),
+      mover(job, storage, checkpoint.files, hardware, move_settings(options), journal.timeline) {
+  std::ranges::move(warnings_of(checkpoint), std::back_inserter(journal.warnings));
+  journal.timeline.add("open", journal.started_at);
+  job.enter("plan");
+}
+
+}  // namespace tpload

@@ -1,0 +1,255 @@
+#include "pipeline/pipeline.h"
+
+#include <numeric>
+
+#include "core/errors.h"
+#include "pipeline/agreement.h"
+#include "pipeline/check/load_check.h"
+#include "pipeline/fitting/model_layout.h"
+#include "pipeline/hardware/free_memory.h"
+#include "pipeline/move/offload.h"
+#include "pipeline/settings.h"
+#include "placement/fit.h"
+
+namespace tpload {
+namespace {
+
+bool asks_for_map(const Options& options) {
+  return !options.device_map.empty() || !options.max_memory.empty();
+}
+
+/// Tensors that exist decide where a rank works; the options, only for those still to be made.
+Options following(const Recipient* recipient, Options options) {
+  if (recipient == nullptr) return options;
+  bool allocates = asks_for_map(options);
+  bool some_on_host = false;
+  for (const Slot& slot : recipient->slots) {
+    allocates |= !slot.storage;
+    if (!slot.storage) continue;
+    if (asks_for_map(options)) {
+      throw refusal("a device map needs a module that was built on the meta device, and these ",
+                    "tensors have their devices already; drop the device map and the budgets");
+    }
+    if (slot.storage->gpu >= 0) {
+      options.device = DeviceKind::cuda;
+      options.gpu = slot.storage->gpu;
+      return options;
+    }
+    some_on_host = true;
+  }
+  if (!allocates || (some_on_host && options.device == DeviceKind::automatic && !options.gpu))
+    options.device = DeviceKind::cpu;
+  return options;
+}
+
+Opening in_layout_of(const Recipient* recipient, Job& job, const std::string& layout,
+                     Opening opening) {
+  if (recipient != nullptr && layout == "native")
+    opening.choose_layout = layout_of_model(job, *recipient);
+  return opening;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(Job& job, const std::string& path, Options options, Opening opening,
+                   const Recipient* recipient)
+    : job_(job),
+      options_(following(recipient, std::move(options))),
+      opened_(job, path, options_,
+              in_layout_of(recipient, job, options_.layout, std::move(opening))) {
+  const double began_at = now();
+  request_ = place_request(opened_.storage, options_);
+  if (recipient != nullptr) fitting_.emplace(opened_.mover, checkpoint(), *recipient, request_);
+  const auto by_map = [&] {
+    return place(checkpoint(), request_, job.size(),
+                 [&](const Mesh& mesh) { return budgets_to_fill(mesh); });
+  };
+  if (!fitting_) {
+    placement_ = by_map();
+  } else if (asks_for_map(options_)) {
+    request_.declared = fitting_->declared_in_job();
+    placement_ = by_map();
+    fitting_->accept(placement_);
+  } else {
+    placement_ = fitting_->place(request_.dtypes, own_gpu());
+  }
+  std::ranges::copy(placement_.warnings, std::back_inserter(opened_.journal.warnings));
+  require_same_inputs(job, checkpoint(), placement_);
+  opened_.journal.timeline.add("plan", began_at);
+}
+
+/// -1 for a stage in host memory.
+int Pipeline::gpu_of(int stage) const {
+  if (fitting_ && placement_.follows_caller) return fitting_->gpu_of(stage);
+  const bool holds_several = request_.map.one_process && request_.map.stages_named() > 1;
+  return holds_several && opened_.hardware.runtime != nullptr ? stage : own_gpu();
+}
+
+DeviceMap Pipeline::device_map() const {
+  DeviceMap map = placement_.device_map;
+  for (auto& [module, device] : map) {
+    const int* stage = std::get_if<int>(&device);
+    if (stage == nullptr || job_.size() > 1) continue;
+    const int gpu = gpu_of(*stage);
+    device = gpu < 0 ? MapDevice("cpu") : MapDevice(gpu);
+  }
+  return map;
+}
+
+/// As in accelerate, a lone process spreads over all the GPUs that it sees.
+Budgets Pipeline::budgets_to_fill(const Mesh& mesh) {
+  const MapRequest& map = request_.map;
+  GpuRuntime* runtime = opened_.hardware.runtime;
+  int stages = 1;
+  if (map.one_process && (runtime == nullptr || !options_.gpu))
+    stages = runtime == nullptr ? 0 : runtime->device_count();
+  std::vector gpus(stages, own_gpu());
+  if (stages > 1) std::iota(gpus.begin(), gpus.end(), 0);
+  Budgets budgets = free_memory(job_, opened_.hardware, mesh, gpus, FreeMemory::assured);
+  for (auto& [home, bytes] : budgets) bytes = std::max<int64_t>(bytes - options_.staging, 0);
+  budgets = without_reserve(std::move(budgets), map.reserve);
+  // And it leaves a tenth of a single GPU for running the model.
+  if (map.one_process && stages == 1 && map.strategy != MapRequest::Strategy::sequential)
+    budgets[Home()] -= budgets[Home()] / 10;
+  return budgets;
+}
+
+/// The GPU of each stage that this rank holds, up to the last one in use.
+std::vector<int> Pipeline::gpus_in_use() const {
+  std::vector<int> gpus{gpu_of(0)};
+  if (!request_.map.one_process) return gpus;
+  for (const auto& [home, bytes] : placement_.usage) {
+    while (std::ssize(gpus) <= home.stage) gpus.push_back(gpu_of(static_cast<int>(gpus.size())));
+  }
+  GpuRuntime* runtime = opened_.hardware.runtime;
+  if (runtime == nullptr) return gpus;
+  if (options_.gpu && *options_.gpu != gpus.front()) {
+    throw refusal("--gpu chooses one GPU, but this process holds several stages; choose their ",
+                  "GPUs with CUDA_VISIBLE_DEVICES");
+  }
+  if (gpus.back() >= runtime->device_count()) {
+    throw refusal("stage ", gpus.back(), " needs GPU ", gpus.back(), ", but this process sees ",
+                  counted(runtime->device_count(), "GPU"), "; change --max-memory or the map");
+  }
+  return gpus;
+}
+
+void Pipeline::require_room() {
+  const std::vector<int> gpus = gpus_in_use();
+  if (request_.map.budgets || placement_.usage.empty()) return;
+  PlaceRequest measured = request_;
+  measured.map.budgets = without_reserve(
+      free_memory(job_, opened_.hardware, placement_.mesh, gpus, FreeMemory::at_most),
+      request_.map.reserve);
+  require_fit(checkpoint(), placement_, measured);
+}
+
+void Pipeline::run() {
+  std::optional<LoadCheck> check;
+  if (options_.verify) check.emplace(opened_.mover, checkpoint(), placement_);
+  move();
+  if (!check) return;
+  const double moved_at = now();
+  check->conclude(held(), opened_.journal.warnings);
+  opened_.journal.timeline.add("verify", moved_at);
+}
+
+void Pipeline::move() {
+  const double began_at = now();
+  require_room();
+  Mover& mover = opened_.mover;
+  OffloadFolder offload(request_.map.offload_dir, mover, checkpoint(), placement_);
+  const std::vector<Pass> passes = passes_of(placement_);
+  std::vector<PlanRequest> requests;
+  int64_t bytes_to_read = 0;
+  for (const Pass& pass : passes) {
+    const bool on_host = !pass.home.is_stage() || opened_.hardware.runtime == nullptr;
+    requests.push_back(
+        pass.request(mover.blank_request(placement_.mesh, on_host), checkpoint(), placement_));
+    mover.weigh_exchange(requests.back());
+    bytes_to_read += job_bytes_to_read(requests.back());
+  }
+  opened_.journal.timeline.add("plan", began_at);
+
+  job_.enter("load", bytes_to_read);
+  for (std::size_t i = 0; i < passes.size(); ++i) {
+    if (passes[i].home != Home::disk()) run_pass(passes[i], requests[i]);
+  }
+  offload.fill();
+  if (passes.size() > 1) std::ranges::sort(*held_, {}, &HeldTensor::index);
+}
+
+void Pipeline::run_pass(const Pass& pass, const PlanRequest& request) {
+  const double began_at = now();
+  const int gpu = pass.home.is_stage() ? gpu_of(pass.home.stage) : -1;
+  std::unique_ptr<Device>& device = devices_[gpu];
+  if (!device) device = opened_.mover.open_device(gpu);
+  const Plan plan = make_plan(request, job_.rank());
+  Mover::Destination destination{
+      {},
+      std::pair(held_, fitting_ ? fitting_->recipient().owner : std::any()),
+      [&](std::span<Target> targets) { allocate(gpu, pass, targets); }};
+  destination.targets.reserve(pass.slots.size());
+  for (const Pass::Slot& slot : pass.slots) {
+    const PlacedTensor& placed = placement_.tensors[slot.tensor];
+    const View view =
+        View::dense(Box::whole(placement_.shape(job_.rank(), slot.tensor)), placed.dtype);
+    destination.targets.push_back({slot.tensor,
+                                   &checkpoint().tensors[placed.stored].name,
+                                   {nullptr, view},
+                                   !options_.allow_overflow,
+                                   !request.exchange && job_.size() > 1});
+  }
+  if (fitting_) fitting_->lend_memory(destination.targets);
+  opened_.journal.timeline.add("plan", began_at);
+  opened_.mover.run(plan, *device, std::move(destination));
+}
+
+/// A recipient makes its own tensors, and the device makes the others.
+void Pipeline::allocate(int gpu, const Pass& pass, std::span<Target> targets) {
+  const double began_at = now();
+  Device& device = *devices_.at(gpu);
+  std::vector<Target*> own;
+  std::vector<Target*> recipients;
+  std::vector<TensorType> types;
+  types.reserve(targets.size());
+  for (Target& target : targets) {
+    const auto home = placement_.home(job_.rank(), target.tensor);
+    if (!home || home->tier != pass.home.tier) continue;
+    if (fitting_ && fitting_->has_slot(target.tensor)) {
+      recipients.push_back(&target);
+    } else {
+      own.push_back(&target);
+      types.push_back({target.memory.view.dtype, target.memory.view.box.shape});
+    }
+  }
+  held_->reserve(held_->size() + own.size() + recipients.size());
+  if (fitting_) fitting_->make_memory(recipients, gpu, opened_.hardware.caller.allocator);
+  for (const Target* target : recipients)
+    held_->push_back({target->tensor, target->memory, {}, gpu, &device});
+  std::vector<Allocation> allocations =
+      own.empty() ? std::vector<Allocation>() : device.allocate(types);
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    own[i]->memory.base = allocations[i].data;
+    held_->push_back(
+        {own[i]->tensor, own[i]->memory, std::move(allocations[i].owner), gpu, &device});
+  }
+  opened_.journal.timeline.add("allocate", began_at);
+}
+
+Report Pipeline::report() {
+  if (fitting_)
+    std::ranges::move(fitting_->warnings(), std::back_inserter(opened_.journal.warnings));
+  std::vector<std::string> names;
+  for (const auto& [gpu, device] : devices_) {
+    if (gpu >= 0 && (!placement_.follows_caller || gpu == own_gpu()))
+      names.push_back(device->name());
+  }
+  const auto on_host = [](const HeldTensor& held) { return held.gpu < 0; };
+  if (names.empty() || (!placement_.follows_caller && std::ranges::any_of(held(), on_host)))
+    names.emplace_back("cpu");
+  return make_report(opened_.mover, opened_.journal, join(names, ","),
+                     placement_.bytes_placed(job_.rank()));
+}
+
+}  // namespace tpload

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "pipeline/check/held_bands.h"
+#include "pipeline/fitting/fitting.h"
+#include "pipeline/opened.h"
+
+namespace tpload {
+
+/// One rank's part of a load, whichever door asked for it: agree, open, place, check room, move,
+/// check, report. The constructor, `run` and `report` are collective, inside `Job::run`.
+class Pipeline {
+ public:
+  /// Takes the steps up to the placement. If there is a `recipient`, its tensors are the ones that
+  /// are filled, and it outlives this.
+  Pipeline(Job& job, const std::string& path, Options options, Opening opening = {},
+           const Recipient* recipient = nullptr);
+
+  /// Refuses what cannot fit, brings in this rank's tensors, and checks them if that was asked for.
+  void run();
+
+  /// Makes `run` check them even if it was not.
+  void insist_on_check() { options_.verify = true; }
+  bool checks() const { return options_.verify; }
+
+  Report report();
+
+  const Checkpoint& checkpoint() const { return opened_.checkpoint; }
+  const Placement& placement() const { return placement_; }
+  int own_gpu() const { return opened_.hardware.gpu; }
+
+  /// Requires a recipient.
+  const Fitting& fitting() const { return fitting_.value(); }
+
+  /// In the placement's order. Those on disk are not among them.
+  const std::vector<HeldTensor>& held() const { return *held_; }
+
+  /// As accelerate takes it: in a lone process, a number is a GPU.
+  DeviceMap device_map() const;
+
+ private:
+  Budgets budgets_to_fill(const Mesh& mesh);
+  int gpu_of(int stage) const;
+  std::vector<int> gpus_in_use() const;
+  void require_room();
+  void move();
+  void run_pass(const Pass& pass, const PlanRequest& request);
+  void allocate(int gpu, const Pass& pass, std::span<Target> targets);
+
+  Job& job_;
+  Options options_;
+  Opened opened_;
+  PlaceRequest request_;
+  std::optional<Fitting> fitting_;
+  Placement placement_;
+  std::map<int, std::unique_ptr<Device>> devices_;  ///< By GPU; the host is -1.
+  /// Shared, so that a failed pass can keep what a device may still write to.
+  std::shared_ptr<std::vector<HeldTensor>> held_ = std::make_shared<std::vector<HeldTensor>>();
+};
+
+}  // namespace tpload

@@ -1,0 +1,37 @@
+#include "schedule/request.h"
+
+namespace tpload {
+
+bool FileTraits::is_worth_reading_alone(const View& part) const {
+  constexpr int64_t kShortestCachedRun = 64 * kKiB;
+  constexpr int64_t kNarrowRun = kKiB;
+  const int64_t run = part.run();
+  if (!cached) return run >= shortest_run;
+  // Narrow columns are copied four times on their way to another rank. Reading through an equal
+  // gap costs less.
+  return run >= kShortestCachedRun || run == part.bytes() ||
+         (run < kNarrowRun && part.span() <= 2 * part.bytes());
+}
+
+StagingBudget StagingBudget::divide(int64_t staging, int replicas, bool on_host) {
+  StagingBudget budget;
+  budget.bounce = staging / 4;
+  const auto box_within = [](int64_t room) {
+    return round_down(std::min(room / kLanes / 2, 256 * kMiB), 4 * kKiB);
+  };
+  // A GPU's boxes leave room for NCCL's buffers. The host has the same chunks, so that a plan's
+  // traffic holds for both.
+  budget.box = box_within(staging / 8 * 5);
+  // With smaller chunks, more replicas have something to read in each round.
+  budget.chunk = std::min({4 * kMiB, budget.box / 3, std::max(budget.box / replicas, 512 * kKiB)});
+  // On the host, a larger box would only mean more fresh pages to clear.
+  if (on_host) {
+    budget.box =
+        std::min(box_within(staging - budget.bounce), std::max(8 * kMiB, budget.chunk * replicas));
+  }
+  // A GPU's copies cost next to nothing.
+  if (!on_host) budget.largest_packed = budget.chunk;
+  return budget;
+}
+
+}  // namespace tpload

@@ -1,0 +1,2 @@
+add_sources(tpload_core
+  cpus.cpp memory_limits.cpp)
