@@ -56,7 +56,10 @@ class File {
   /// Offsets, lengths and buffers of direct reads are multiples of this.
   static constexpr int64_t kDirectAlignment = 4096;
 
+  explicit File(std::string path) : path_(std::move(path)) {}
   virtual ~File() = default;
+
+  const std::string& path() const { return path_; }
 
   /// As it was when opened.
   virtual const Stamp& stamp() const = 0;
@@ -80,6 +83,9 @@ class File {
   virtual bool read_scattered(int64_t /*offset*/, std::span<const iovec> /*places*/) const {
     return false;
   }
+
+ private:
+  std::string path_;
 };
 
 class Store {

@@ -4,6 +4,7 @@
 #include "formats/read_back.h"
 #include "formats/torch/crc32.h"
 #include "formats/torch/packed.h"
+#include "formats/torch/zip.h"
 
 namespace tpload {
 namespace {
@@ -11,7 +12,6 @@ namespace {
 // Every record is in zip64 form, so that small files take the same path as those over 4 GiB.
 
 constexpr int kZip64Version = 45;
-constexpr std::uint32_t kSeeZip64 = 0xffffffff;
 constexpr int64_t kLocalFixedBytes = 30;
 constexpr int64_t kLocalExtraBytes = 24;  ///< The zip64 field, and the head of the padding field.
 constexpr int64_t kDataAlignment = 64;

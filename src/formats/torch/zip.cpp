@@ -21,9 +21,6 @@ constexpr int64_t kDirectoryEnd64Bytes = 56;
 constexpr std::size_t kLocator64Bytes = 20;
 constexpr int64_t kLongestDirectory = 48 * kMiB;
 
-/// In a 32-bit field, this says that the value is in the zip64 extra field.
-constexpr int64_t kSeeZip64 = 0xffffffff;
-
 Error damaged_zip(std::string_view cause) {
   return failure("its zip ", cause, "; the file is damaged, so copy or download it again");
 }

@@ -10,6 +10,9 @@
 
 namespace tpload {
 
+/// In a 32-bit field, this says that the value is in the zip64 extra field.
+inline constexpr std::uint32_t kSeeZip64 = 0xffffffff;
+
 /// Finds where a zip's members lie in the file, which zip libraries do not tell: weights are then
 /// read in place.
 class ZipArchive {

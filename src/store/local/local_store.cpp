@@ -90,7 +90,7 @@ class LocalFile final : public File {
  public:
   // O_NONBLOCK keeps a named pipe from blocking the open, and means nothing to a regular file.
   LocalFile(const std::string& path, Access access)
-      : path_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+      : File(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     if (!descriptor_) throw failure(unreachable_cause(path, errno));
     stamp_ = current_stamp(descriptor_);
     fcntl(descriptor_.get(), F_SETFL, 0);
@@ -107,7 +107,7 @@ class LocalFile final : public File {
     }
   }
 
-  Access best_access() const override { return probe_access({path_, descriptor_.get(), size()}); }
+  Access best_access() const override { return probe_access({path(), descriptor_.get(), size()}); }
 
   void read_into(Range range, std::byte* target) const override {
     if (const int code = read_fully(descriptor_, range, range.end, target))
@@ -131,7 +131,6 @@ class LocalFile final : public File {
   }
 
  private:
-  std::string path_;
   Descriptor descriptor_;
   Descriptor direct_;  ///< It bypasses the page cache, if the file system has such a thing.
   Stamp stamp_;

@@ -12,7 +12,8 @@ namespace tpload {
 
 class MemoryFile final : public File {
  public:
-  explicit MemoryFile(std::string_view bytes) : bytes_(bytes), stamp_{std::ssize(bytes)} {}
+  explicit MemoryFile(std::string_view bytes, std::string path = "")
+      : File(std::move(path)), bytes_(bytes), stamp_{std::ssize(bytes)} {}
 
   const Stamp& stamp() const override { return stamp_; }
   void check_unchanged() const override {}
@@ -44,7 +45,7 @@ class MemoryStore final : public Store {
   Stamp stamp_of(const std::string& path) const override { return open(path, {})->stamp(); }
 
   std::unique_ptr<File> open(const std::string& path, Access /*access*/) const override {
-    if (const std::string* bytes = find(path)) return std::make_unique<MemoryFile>(*bytes);
+    if (const std::string* bytes = find(path)) return std::make_unique<MemoryFile>(*bytes, path);
     throw failure("is missing");
   }
 
