@@ -2,6 +2,7 @@
 //
 //   build/bench_fill FILE      a file of at least 256 MiB; its contents do not matter
 
+#include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -15,6 +16,7 @@
 #include "core/errors.h"
 #include "device/cast.h"
 #include "device/host_memory.h"
+#include "store/local/descriptor.h"
 #include "store/store.h"
 
 namespace tpload {
@@ -55,16 +57,17 @@ void copy_by_userfaultfd(const std::byte* source, std::byte* target, int64_t byt
 Fill through_a_buffer(const File& file, const Move& move) {
   return [&file, move, buffer = map_host_memory(kWindow)](int64_t offset, std::byte* target) {
     for (int64_t at = 0; at < kPiece; at += kWindow) {
-      file.read({offset + at, offset + at + kWindow}, buffer.get());
+      file.read_into({offset + at, offset + at + kWindow}, buffer.get());
       move(buffer.get(), target + at, kWindow);
     }
   };
 }
 
 Fill through_a_mapping(const File& file, const Move& move) {
-  return [&file, move](int64_t offset, std::byte* target) {
+  const auto opened = std::make_shared<Descriptor>(open(file.path().c_str(), O_RDONLY));
+  return [opened, move](int64_t offset, std::byte* target) {
     void* source =
-        mmap(nullptr, kPiece, PROT_READ, MAP_SHARED | MAP_POPULATE, file.descriptor(), offset);
+        mmap(nullptr, kPiece, PROT_READ, MAP_SHARED | MAP_POPULATE, opened->get(), offset);
     if (source == MAP_FAILED) throw failure("cannot map the file: ", errno_text());
     move(static_cast<const std::byte*>(source), target, kPiece);
     munmap(source, kPiece);
@@ -84,7 +87,7 @@ void compare_ways(const File& file) {
       {"only clearing the pages", [](int64_t, std::byte* target) { *target = std::byte{1}; }},
       {"pread",
        [&](int64_t at, std::byte* target) {
-         file.read({at, at + kPiece}, target);
+         file.read_into({at, at + kPiece}, target);
        }},
       {"a mapping and memcpy", through_a_mapping(file, copy_bytes)},
       {"pread and a cast", through_a_buffer(file, cast_bytes)},
@@ -108,7 +111,7 @@ void compare_ways(const File& file) {
 int main(int argc, char** argv) {
   try {
     if (argc != 2) throw tpload::refusal("usage: bench_fill FILE");
-    tpload::compare_ways(tpload::File(argv[1]));
+    tpload::compare_ways(*tpload::open_file(argv[1]));
   } catch (const tpload::Error& error) {
     std::cerr << error.what() << '\n';
     return 1;

@@ -1,4 +1,4 @@
-// Makes the C++ library's calls for tests/e2e/test_doors.py, and writes down what each throws.
+// Makes the C++ library's calls for test_doors.py, and writes down what each throws.
 
 #include <ATen/ops/zeros.h>
 #include <tpload/tpload.h>

@@ -60,7 +60,7 @@ TEST(BulkJson, AHeaderMayHoldEscapesRepeatsAndFieldsOfItsOwn) {
                      "dt\u0079pe": "F16", "shape": [2]}})";
   const ScratchFolder folder;
   const FileContents contents = read_safetensors(
-      File(folder.write("weights", safetensors_of(header + std::string(3, '\0'), "1234"))));
+      *open_file(folder.write("weights", safetensors_of(header + std::string(3, '\0'), "1234"))));
   EXPECT_EQ(contents.label, "label");
   ASSERT_EQ(contents.tensors.size(), 1U);
   EXPECT_EQ(contents.tensors[0].name, "é");

@@ -9,7 +9,8 @@
 #include "formats/torch/pickle.h"
 #include "model/expression.h"
 
-// Files that no real writer makes. tests/e2e/test_file_limits.py has those that are too large.
+// Files that no real writer makes. test_file_limits.py has those that are too
+// large.
 
 namespace tpload {
 namespace {

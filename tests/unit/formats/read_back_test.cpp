@@ -33,8 +33,8 @@ TEST(ReadBack, AnArchiveOfManyTensorsOpens) {
   const ScratchFolder folder;
   OutputFile output(folder.path() + "/many.pth");
   TorchArchive(tensors, {}).write_frame(output);
-  const File file(output.path());
-  const FileContents contents = read_torch_save(file, {0, file.size()});
+  const auto file = open_file(output.path());
+  const FileContents contents = read_torch_save(*file, {0, file->size()});
   ASSERT_EQ(contents.tensors.size(), tensors.size());
   EXPECT_EQ(contents.tensors.back().name, "t49999");
   EXPECT_EQ(contents.tensors.back().view.byte_range(), tensors.back().view.byte_range());

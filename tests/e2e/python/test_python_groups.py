@@ -12,7 +12,12 @@ from support.rank_checks import assert_all_passed
 def run_checks(module, scratch, **settings):
     environment = os.environ | {name: str(value) for name, value in settings.items()}
     output_of(
-        sys.executable, "-m", module, scratch, cwd=Path(__file__).parent, environment=environment
+        sys.executable,
+        "-m",
+        module,
+        scratch,
+        cwd=Path(__file__).parents[1],
+        environment=environment,
     )
     assert_all_passed(scratch)
 

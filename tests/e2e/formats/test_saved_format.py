@@ -18,7 +18,7 @@ from support.models import Llama
 from support.resharding import manifest_of, reshard, verify
 from support.saved import read_ranks
 
-PINNED = Path(__file__).parents[1] / "verify" / "saved-v1"
+PINNED = Path(__file__).parents[2] / "verify" / "saved-v1"
 PINNED_MODEL = Llama(heads=2, kv_heads=1, head_dim=2, ffn_multiple=2, vocabulary=5, tied=True)
 PINNED_MESH = ("--tp", 2, "--pp", 2)
 BOX = {"origin": [0], "shape": [1], "holders": [{"tp": 0, "at": [0]}]}
@@ -95,7 +95,7 @@ def test_a_labelled_file_does_not_belong_in_the_pinned_folder(folder, tmp_path):
 def test_the_documented_example():
     assert (
         digest_of_bytes(b"tpload")
-        in (Path(__file__).parents[2] / "docs/saved-format.md").read_text()
+        in (Path(__file__).parents[3] / "docs/saved-format.md").read_text()
     )
 
 

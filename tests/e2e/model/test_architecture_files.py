@@ -14,7 +14,7 @@ from support.loading import try_load
 from support.models import Llama, random_tensors
 from support.reference import slices
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 LAYER = "model.layers.{layers}"
 
 
