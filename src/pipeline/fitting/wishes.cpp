@@ -82,8 +82,8 @@ JobWishes gather_wishes(Job& job, const std::vector<Wish>& own) {
       Claims& alike = claims[wish.key];
       alike.emplace_back(seat, std::move(wish));
     }
-    for (const auto& [home, bytes] : usage)
-      placement.usage[home] = std::max(placement.usage[home], bytes);
+    if (seat == 0) placement.usage = usage;
+    for (auto& [home, bytes] : placement.usage) bytes = std::min(bytes, usage[home]);
   }
   for (const auto& [key, alike] : claims) {
     wishes.placed.emplace(key, placement.tensors.size());

@@ -29,7 +29,7 @@ struct Wish {
 
 struct JobWishes {
   /// Of one stage. Where the ranks' wishes repeat, the repeats are its replicas. Its usage counts
-  /// only new tensors.
+  /// only new tensors, and on the emptiest rank: it is held against the poorest rank's memory.
   Placement placement;
 
   std::map<WishKey, std::size_t> placed;  ///< Into the placement's tensors.
