@@ -64,7 +64,9 @@ void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placeme
   for_each_held_band(job, pool, held, staging, "writing", write_band);
   std::vector<Manifest::RankFile> records;
   finish_files(job, pool, files, placement.bytes_placed(job.rank()), records);
-  if (!checkpoint.recorded_digests.empty() && !source_checked)
+  // The ranks may pass the results of different loads, and must still take the same branch.
+  const bool all_checked = sum_over_ranks(job, std::vector{source_checked ? 0 : 1}).front() == 0;
+  if (!checkpoint.recorded_digests.empty() && !all_checked)
     require_whole_source(job, checkpoint, digests);
   write_saved_index(job, checkpoint, placement, records, digests, folder);
   folder.finish();
