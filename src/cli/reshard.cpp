@@ -11,9 +11,8 @@ namespace {
 ReshardTarget reshard_target(const Command& command) {
   ReshardTarget target{.folder = command.second_argument, .force = command.flag("force")};
   if (const std::string to = command.text("to"); !to.empty()) {
-    target.format = static_cast<ReshardTarget::Format>(within("--to", [&] {
-      return choice_index(to, {"ranks", "hf", "meta"});
-    }));
+    target.format = static_cast<ReshardTarget::Format>(
+        within("--to", [&] { return choice_index(to, "ranks|hf|meta"); }));
   }
   if (const std::string size = command.text("max-shard-size"); !size.empty()) {
     if (target.format != ReshardTarget::Format::hf) throw refusal("--max-shard-size needs --to hf");

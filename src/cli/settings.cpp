@@ -30,8 +30,7 @@ Setting own_setting(const Subcommand::Option& option) {
 Setting progress_setting() {
   return {{"progress", "auto|always|never", "Draw a progress bar (default: on a terminal)"},
           [](Command& command, const std::string& value) {
-            command.progress =
-                static_cast<ShowProgress>(choice_index(value, {"auto", "always", "never"}));
+            command.progress = static_cast<ShowProgress>(choice_index(value, "auto|always|never"));
           }};
 }
 

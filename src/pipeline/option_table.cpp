@@ -10,25 +10,29 @@
 namespace tpload {
 namespace {
 
-int whole_number(const std::string& text) {
+// An option's type says how its text is read.
+
+void read_option(const std::string& text, int& value) {
   const auto number = parse_integer(text);
   if (!number || *number < 0 || *number > kMostRanks) {
     throw refusal(in_quotes(text), " is not a whole number from 0 to ", kMostRanks);
   }
-  return static_cast<int>(*number);
+  value = static_cast<int>(*number);
 }
 
-double seconds(const std::string& text) {
+void read_option(const std::string& text, double& seconds) {
   const auto number = parse_number(text);
   if (!number) throw refusal(in_quotes(text), " is not a number of seconds");
-  return *number;
+  seconds = *number;
 }
 
-/// `names` are in the order of the enum.
-template <class Choice>
-Choice one_of(const std::string& text, std::initializer_list<std::string_view> names) {
-  return static_cast<Choice>(choice_index(text, names));
+void read_option(const std::string& text, std::optional<int>& value) {
+  read_option(text, value.emplace());
 }
+void read_option(const std::string& text, int64_t& bytes) { bytes = parse_byte_size(text); }
+void read_option(const std::string& text, bool& flag) { flag = is_on(text); }
+void read_option(const std::string& text, std::string& value) { value = text; }
+void read_option(const std::string& text, std::vector<std::string>& list) { list.push_back(text); }
 
 std::pair<std::string, std::string> assignment(const std::string& text) {
   const std::size_t sign = text.find('=');
@@ -36,7 +40,11 @@ std::pair<std::string, std::string> assignment(const std::string& text) {
   return {text.substr(0, sign), text.substr(sign + 1)};
 }
 
-void add_budgets(const std::string& text, std::map<std::string, int64_t>& budgets) {
+void read_option(const std::string& text, std::map<std::string, std::string>& values) {
+  values[assignment(text).first] = assignment(text).second;
+}
+
+void read_option(const std::string& text, std::map<std::string, int64_t>& budgets) {
   for (const std::string& item : split_text(text, ',')) {
     auto [device, size] = assignment(item);
     std::erase(device, ' ');
@@ -45,99 +53,43 @@ void add_budgets(const std::string& text, std::map<std::string, int64_t>& budget
   }
 }
 
+std::string shown_option(const auto& value) { return cat(value); }
+std::string shown_option(const std::optional<int>& value) { return value ? cat(*value) : ""; }
+std::string shown_option(const std::vector<std::string>& list) { return join(list); }
+
 template <class Value>
-std::string show(const std::map<std::string, Value>& map) {
+std::string shown_option(const std::map<std::string, Value>& map) {
   std::string text;
   for (const auto& [key, value] : map) text += cat(key, '=', value, ' ');
   return text;
 }
 
-using enum OptionSpec::Group;
-using Text = const std::string&;
+/// One in which the ranks may differ, but for what `shared` gives. An enum's `value_name` lists its
+/// names in order.
+template <class Value>
+OptionSpec own_option(Value Options::*member, OptionSpec spec, decltype(spec.shared) shared = {}) {
+  spec.set = [member, names = spec.value_name](Options& options, const std::string& text) {
+    if constexpr (std::is_enum_v<Value>) {
+      options.*member = static_cast<Value>(choice_index(text, names));
+    } else {
+      read_option(text, options.*member);
+    }
+  };
+  spec.shared = std::move(shared);
+  spec.repeatable = std::ranges::range<Value> && !std::is_same_v<Value, std::string>;
+  return spec;
+}
 
-// clang-format off
-const OptionSpec kSpecs[] = {  // NOLINT(modernize-avoid-c-arrays): its length is its own business.
-    {placement, "tp", "N", "Tensor-parallel size (default: for load the ranks left, else 1)",
-     [](Options& o, Text text) { o.tp = whole_number(text); },
-     [](const Options& o) { return o.tp ? cat(*o.tp) : ""; }},
-    {placement, "pp", "N", "Pipeline stages (default: 1, or those of the device map)",
-     [](Options& o, Text text) { o.pp = whole_number(text); },
-     [](const Options& o) { return o.pp ? cat(*o.pp) : ""; }},
-    {placement, "dp", "N", "Data-parallel replicas (default: 1)",
-     [](Options& o, Text text) { o.dp = whole_number(text); },
-     [](const Options& o) { return cat(o.dp); }},
-    {placement, "expert-parallel", "", "Deal whole experts over the tp group, rather than split each",
-     [](Options& o, Text text) { o.expert_parallel = is_on(text); },
-     [](const Options& o) { return cat(o.expert_parallel); }},
-    {placement, "uneven", "", "Where heads or rows do not divide, the first ranks take one more",
-     [](Options& o, Text text) { o.uneven = is_on(text); },
-     [](const Options& o) { return cat(o.uneven); }},
-    {placement, "dtype", "auto|fp32|fp16|bf16", "The model's dtype (default: the config's)",
-     [](Options& o, Text text) { o.dtype = text; },
-     [](const Options& o) { return o.dtype; }},
-    {placement, "keep-fp32", "NAME", "Hold this module in fp32; repeatable",
-     [](Options& o, Text text) { o.keep_fp32.push_back(text); },
-     [](const Options& o) { return join(o.keep_fp32); }, true},
-    {placement, "keep-stored", "NAME", "Hold this module as it is stored; repeatable",
-     [](Options& o, Text text) { o.keep_stored.push_back(text); },
-     [](const Options& o) { return join(o.keep_stored); }, true},
-    {placement, "dtype-of", "NAME=DTYPE", "Hold this module in another dtype; repeatable",
-     [](Options& o, Text text) { o.dtype_of[assignment(text).first] = assignment(text).second; },
-     [](const Options& o) { return show(o.dtype_of); }, true},
-    {placement, "promote-trainable", "NAME", "Widen this module to fp32 for fine-tuning; repeatable",
-     [](Options& o, Text text) { o.promote_trainable.push_back(text); },
-     [](const Options& o) { return join(o.promote_trainable); }, true},
-    {placement, "model", "FILE|none", "An architecture file of your own (default: detected)",
-     [](Options& o, Text text) { o.model = text; },
-     [](const Options& o) { return o.model; }},
-    {placement, "layout", "native|hf|meta|vllm", "Names, fusing and row order of the result",
-     [](Options& o, Text text) { o.layout = text; },
-     [](const Options& o) { return o.layout; }},
-    {placement, "overlay", "CKPT", "Apply another checkpoint, or a diff, on top; repeatable",
-     [](Options& o, Text text) { o.overlays.push_back(text); },
-     [](const Options& o) { return join(o.overlays); }, true},
-    {devices, "device-map", "STRATEGY|FILE", "auto, balanced, balanced_low_0, sequential, or a JSON map",
-     [](Options& o, Text text) { o.device_map = text; },
-     [](const Options& o) { return o.device_map; }},
-    {devices, "max-memory", "0=SIZE,cpu=SIZE", "Budgets for each rank of a stage (default: what is free)",
-     [](Options& o, Text text) { add_budgets(text, o.max_memory); },
-     [](const Options& o) { return show(o.max_memory); }, true},
-    {devices, "reserve", "SIZE", "Room to leave in each stage, for the KV cache and activations",
-     [](Options& o, Text text) { o.reserve = parse_byte_size(text); },
-     [](const Options& o) { return cat(o.reserve); }},
-    {devices, "no-split", "CLASS|none", "Modules that stay on one device (default: layers); repeatable",
-     [](Options& o, Text text) { o.no_split.push_back(text); },
-     [](const Options& o) { return join(o.no_split); }, true},
-    {devices, "offload-dir", "DIR", "The home of modules mapped to disk",
-     [](Options& o, Text text) { o.offload_dir = text; },
-     [](const Options& o) { return std::string(o.offload_dir.empty() ? "" : "DIR"); }},
-    {run, "verify", "", "Check what arrived against what was read, and any recorded digests",
-     [](Options& o, Text text) { o.verify = is_on(text); },
-     [](const Options& o) { return cat(o.verify); }},
-    {run, "allow-overflow", "", "Let a cast turn a finite value into infinity",
-     [](Options& o, Text text) { o.allow_overflow = is_on(text); },
-     [](const Options& o) { return cat(o.allow_overflow); }},
-    {run, "device", "auto|cuda|cpu", "Where the weights go (default: a GPU if there is one)",
-     [](Options& o, Text text) { o.device = one_of<DeviceKind>(text, {"auto", "cuda", "cpu"}); }},
-    {run, "gpu", "INDEX", "This rank's GPU (default: the only visible one, else the local rank's)",
-     [](Options& o, Text text) { o.gpu = whole_number(text); }},
-    {run, "exchange", "auto|always|never", "Whether ranks send each other what they read",
-     [](Options& o, Text text) { o.exchange = one_of<Exchange>(text, {"auto", "always", "never"}); },
-     [](const Options& o) { return std::string(std::array{"auto", "always", "never"}[static_cast<int>(o.exchange)]); }},
-    {run, "staging", "SIZE", "A rank's buffers for weights in flight (default: 256MiB; least: 1MiB)",
-     [](Options& o, Text text) { o.staging = parse_byte_size(text); },
-     [](const Options& o) { return cat(o.staging); }},
-    {run, "timeout", "SECONDS", "The longest wait without progress (default: 300)",
-     [](Options& o, Text text) { o.timeout = seconds(text); }},
-    {run, "io", "auto|cached|direct|buffered", "How to read (default: by file system and page cache)",
-     [](Options& o, Text text) { o.io = one_of<Io>(text, {"auto", "cached", "direct", "buffered"}); },
-     [](const Options& o) { return std::string(std::array{"auto", "cached", "direct", "buffered"}[static_cast<int>(o.io)]); }},
-    {run, "threads", "N", "Reader threads for each rank (default: by CPUs and storage)",
-     [](Options& o, Text text) { o.threads = whole_number(text); }},
-    {run, "trace", "FILE", "Write a timeline of all ranks here, for Perfetto",
-     [](Options& o, Text text) { o.trace = text; }},
-};
-// clang-format on
+template <class Value>
+OptionSpec shared_option(Value Options::*member, const OptionSpec& spec) {
+  return own_option(member, spec, [member, names = spec.value_name](const Options& options) {
+    if constexpr (std::is_enum_v<Value>) {
+      return split_text(names, '|').at(static_cast<std::size_t>(options.*member));
+    } else {
+      return shown_option(options.*member);
+    }
+  });
+}
 
 void require_within(const char* option, int value, int most) {
   if (value < 1 || value > most)
@@ -146,15 +98,52 @@ void require_within(const char* option, int value, int most) {
 
 }  // namespace
 
-std::span<const OptionSpec> option_specs() { return kSpecs; }
+std::span<const OptionSpec> option_specs() {
+  using enum OptionSpec::Group;
+  // clang-format off
+  static const std::array all{
+    shared_option(&Options::tp, {placement, "tp", "N", "Tensor-parallel size (default: for load the ranks left, else 1)"}),
+    shared_option(&Options::pp, {placement, "pp", "N", "Pipeline stages (default: 1, or those of the device map)"}),
+    shared_option(&Options::dp, {placement, "dp", "N", "Data-parallel replicas (default: 1)"}),
+    shared_option(&Options::expert_parallel, {placement, "expert-parallel", "", "Deal whole experts over the tp group, rather than split each"}),
+    shared_option(&Options::uneven, {placement, "uneven", "", "Where heads or rows do not divide, the first ranks take one more"}),
+    shared_option(&Options::dtype, {placement, "dtype", "auto|fp32|fp16|bf16", "The model's dtype (default: the config's)"}),
+    shared_option(&Options::keep_fp32, {placement, "keep-fp32", "NAME", "Hold this module in fp32; repeatable"}),
+    shared_option(&Options::keep_stored, {placement, "keep-stored", "NAME", "Hold this module as it is stored; repeatable"}),
+    shared_option(&Options::dtype_of, {placement, "dtype-of", "NAME=DTYPE", "Hold this module in another dtype; repeatable"}),
+    shared_option(&Options::promote_trainable, {placement, "promote-trainable", "NAME", "Widen this module to fp32 for fine-tuning; repeatable"}),
+    shared_option(&Options::model, {placement, "model", "FILE|none", "An architecture file of your own (default: detected)"}),
+    shared_option(&Options::layout, {placement, "layout", "native|hf|meta|vllm", "Names, fusing and row order of the result"}),
+    shared_option(&Options::overlays, {placement, "overlay", "CKPT", "Apply another checkpoint, or a diff, on top; repeatable"}),
+    shared_option(&Options::device_map, {devices, "device-map", "STRATEGY|FILE", "auto, balanced, balanced_low_0, sequential, or a JSON map"}),
+    shared_option(&Options::max_memory, {devices, "max-memory", "0=SIZE,cpu=SIZE", "Budgets for each rank of a stage (default: what is free)"}),
+    shared_option(&Options::reserve, {devices, "reserve", "SIZE", "Room to leave in each stage, for the KV cache and activations"}),
+    shared_option(&Options::no_split, {devices, "no-split", "CLASS|none", "Modules that stay on one device (default: layers); repeatable"}),
+    own_option(&Options::offload_dir, {devices, "offload-dir", "DIR", "The home of modules mapped to disk"},
+               [](const Options& options) { return options.offload_dir.empty() ? "" : "DIR"; }),
+    shared_option(&Options::verify, {run, "verify", "", "Check what arrived against what was read, and any recorded digests"}),
+    shared_option(&Options::allow_overflow, {run, "allow-overflow", "", "Let a cast turn a finite value into infinity"}),
+    own_option(&Options::device, {run, "device", "auto|cuda|cpu", "Where the weights go (default: a GPU if there is one)"}),
+    own_option(&Options::gpu, {run, "gpu", "INDEX", "This rank's GPU (default: the only visible one, else the local rank's)"}),
+    shared_option(&Options::exchange, {run, "exchange", "auto|always|never", "Whether ranks send each other what they read"}),
+    shared_option(&Options::staging, {run, "staging", "SIZE", "A rank's buffers for weights in flight (default: 256MiB; least: 1MiB)"}),
+    own_option(&Options::timeout, {run, "timeout", "SECONDS", "The longest wait without progress (default: 300)"}),
+    shared_option(&Options::io, {run, "io", "auto|cached|direct|buffered", "How to read (default: by file system and page cache)"}),
+    own_option(&Options::threads, {run, "threads", "N", "Reader threads for each rank (default: by CPUs and storage)"}),
+    own_option(&Options::trace, {run, "trace", "FILE", "Write a timeline of all ranks here, for Perfetto"}),
+  };
+  // clang-format on
+  return all;
+}
 
-int choice_index(const std::string& text, std::initializer_list<std::string_view> names) {
-  const auto* found = std::ranges::find(names, text);
+int choice_index(const std::string& text, std::string_view choices) {
+  const std::vector<std::string> names = split_text(choices, '|');
+  const auto found = std::ranges::find(names, text);
   if (found == names.end()) throw refusal(in_quotes(text), " is none of ", join(names));
   return static_cast<int>(found - names.begin());
 }
 
-bool is_on(const std::string& text) { return choice_index(text, {"false", "true"}) == 1; }
+bool is_on(const std::string& text) { return choice_index(text, "false|true") == 1; }
 
 void validate(const Options& options) {
   require_within("--tp", options.tp.value_or(1), kMostRanks);

@@ -17,18 +17,18 @@ struct OptionSpec {
   std::string_view help;
 
   /// Throws on a bad value. For a repeatable option, it adds one.
-  void (*set)(Options& options, const std::string& value);
+  std::function<void(Options& options, const std::string& value)> set;
 
   /// The value, for an option that all ranks must share; else null.
-  std::string (*shared)(const Options& options) = nullptr;
+  std::function<std::string(const Options& options)> shared;
 
   bool repeatable = false;
 };
 
 std::span<const OptionSpec> option_specs();
 
-/// The place of `text` among `names`. Refuses any other.
-int choice_index(const std::string& text, std::initializer_list<std::string_view> names);
+/// The place of `text` among `choices`, such as "auto|always|never". Refuses any other.
+int choice_index(const std::string& text, std::string_view choices);
 
 bool is_on(const std::string& text);
 
