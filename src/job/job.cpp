@@ -312,9 +312,12 @@ Error Job::agreed_failure() const {
     if (std::string_view(error.what()) == first.what()) alike.push_back(rank);
   }
   if (std::ssize(alike) == size_) return first;
-  return {first.kind(),
-          cat(describe_rank(std::ranges::min(alike), hosts_),
-              alike.size() > 1 ? cat(" and ", alike.size() - 1, " more") : "", ": ", first.what())};
+  return {first.kind(), cat(describe(alike), ": ", first.what())};
+}
+
+std::string Job::describe(const std::vector<int>& ranks) const {
+  return describe(std::ranges::min(ranks)) +
+         (ranks.size() > 1 ? cat(" and ", ranks.size() - 1, " more") : "");
 }
 
 Error Job::own_failure(const Error& error) const {

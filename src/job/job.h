@@ -44,6 +44,10 @@ class Job {
   int size() const { return size_; }
   const std::string& host(int rank) const { return hosts_[rank]; }
   std::string describe(int rank) const { return describe_rank(rank, hosts_); }
+
+  /// "rank 2 on node7", for the lowest, and "and 3 more" after it if there are several.
+  std::string describe(const std::vector<int>& ranks) const;
+
   Transport& host_transport() { return peers_->transport(); }
 
   /// Runs this rank's part. Whatever any rank throws is thrown here on all, as one Error.

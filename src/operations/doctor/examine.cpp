@@ -136,7 +136,7 @@ class Examination {
       if (!fault.empty()) faults[fault].push_back(rank);
     }
     for (const auto& [fault, ranks] : faults) {
-      checkup_.errors.push_back(cat(describe_ranks(job_, ranks), ": ", fault));
+      checkup_.errors.push_back(cat(job_.describe(ranks), ": ", fault));
       checkup_.mark(ranks, checked);
     }
     return faults.empty();

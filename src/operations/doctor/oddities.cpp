@@ -54,7 +54,7 @@ void note_odd(const Job& job, Checkup& checkup, const std::vector<int>& ranks, T
               std::string_view text, std::vector<std::string> Checkup::*list = &Checkup::warnings) {
   if (ranks.empty()) return;
   checkup.mark(ranks, trait);
-  (checkup.*list).push_back(cat(describe_ranks(job, ranks), ": ", text));
+  (checkup.*list).push_back(cat(job.describe(ranks), ": ", text));
 }
 
 }  // namespace

@@ -80,7 +80,7 @@ std::vector<GpuConflict> gpu_conflicts(const Job& job, const std::vector<Equipme
     conflicts.insert(
         conflicts.begin(),
         {without, cat(job.describe(with.front()), " uses a GPU, and there is none for ",
-                      describe_ranks(job, without), " (", by_rank[without.front()].why_no_gpu,
+                      job.describe(without), " (", by_rank[without.front()].why_no_gpu,
                       "); give every rank one, or pass --device cpu to all")});
   }
   return conflicts;
@@ -92,14 +92,9 @@ std::string binding_hint(const Job& job, const std::vector<Equipment>& by_rank) 
     if (by_rank[rank].on_one_core) bound.push_back(rank);
   }
   if (bound.empty()) return "";
-  return cat(describe_ranks(job, bound), bound.size() > 1 ? " are each" : " is",
+  return cat(job.describe(bound), bound.size() > 1 ? " are each" : " is",
              " bound to one core, which starves the reader threads; pass --bind-to none to ",
              "mpirun, or --cpus-per-task to srun");
-}
-
-std::string describe_ranks(const Job& job, const std::vector<int>& ranks) {
-  return job.describe(ranks.front()) +
-         (ranks.size() > 1 ? cat(" and ", ranks.size() - 1, " more") : "");
 }
 
 }  // namespace tpload

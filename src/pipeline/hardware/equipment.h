@@ -42,7 +42,4 @@ std::vector<GpuConflict> gpu_conflicts(const Job& job, const std::vector<Equipme
 /// Empty unless some rank is bound to one core.
 std::string binding_hint(const Job& job, const std::vector<Equipment>& by_rank);
 
-/// "rank 2 on node7", and "and 3 more" after it if there are several.
-std::string describe_ranks(const Job& job, const std::vector<int>& ranks);
-
 }  // namespace tpload
