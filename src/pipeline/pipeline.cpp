@@ -44,8 +44,10 @@ Options following(const Recipient* recipient, Options options) {
 
 Opening in_layout_of(const Recipient* recipient, Job& job, const std::string& layout,
                      Opening opening) {
-  if (recipient != nullptr && layout == "native")
-    opening.choose_layout = layout_of_model(job, *recipient);
+  if (recipient == nullptr || layout != "native") return opening;
+  opening.choose_layout = [&job, recipient](const Checkpoint& stored) {
+    return better_layout(job, stored, *recipient);
+  };
   return opening;
 }
 

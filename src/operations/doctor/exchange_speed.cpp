@@ -2,8 +2,8 @@
 
 #include "core/errors.h"
 #include "core/poll_until.h"
-#include "core/wire.h"
 #include "device/host_memory.h"
+#include "job/gather.h"
 #include "operations/doctor/checkup.h"
 #include "pipeline/hardware/gpu_link.h"
 
@@ -56,17 +56,11 @@ Speed swap_messages(Job& job, const Link& link, int partner, int64_t count) {
   return speed;
 }
 
-std::string longest_time(const std::vector<std::string>& by_rank) {
-  double longest = 0;
-  for (const std::string& bytes : by_rank) longest = std::max(longest, from_wire<double>(bytes));
-  return to_wire(longest);
-}
-
 Speed measure_pair(Job& job, const Link& link, int partner) {
   // The first message pays for the connection; the second tells how many to send.
   swap_messages(job, link, partner, 1);
   const double trial = swap_messages(job, link, partner, 1).seconds;
-  const auto slowest = from_wire<double>(job.reduce(to_wire(trial), longest_time));
+  const double slowest = std::ranges::max(gather_items(job, std::vector{trial}));
   const double count = std::clamp(kPairingSeconds / (slowest + 1e-9), 1.0, kMostMessages);
   const Speed speed = swap_messages(job, link, partner, static_cast<int64_t>(count));
   job.barrier();

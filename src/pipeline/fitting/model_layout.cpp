@@ -1,7 +1,7 @@
 #include "pipeline/fitting/model_layout.h"
 
 #include "checkpoint/layout.h"
-#include "core/wire.h"
+#include "job/gather.h"
 #include "pipeline/fitting/stored_names.h"
 
 namespace tpload {
@@ -16,15 +16,7 @@ std::vector<std::string> transformers_layouts(const Architecture& architecture) 
   return layouts;
 }
 
-std::string add_scores(const std::vector<std::string>& by_rank) {
-  std::vector<int64_t> totals;
-  for (const std::string& bytes : by_rank) {
-    const auto scores = from_wire<std::vector<int64_t>>(bytes);
-    totals.resize(scores.size());
-    std::ranges::transform(totals, scores, totals.begin(), std::plus());
-  }
-  return to_wire(totals);
-}
+}  // namespace
 
 std::optional<std::string> better_layout(Job& job, const Checkpoint& checkpoint,
                                          const Recipient& recipient) {
@@ -45,15 +37,9 @@ std::optional<std::string> better_layout(Job& job, const Checkpoint& checkpoint,
   std::vector<int64_t> scores{is_foreign ? 0 : score(checkpoint.layout)};
   for (const std::string& layout : layouts)
     scores.push_back(layout == checkpoint.layout ? 0 : score(layout));
-  scores = from_wire<std::vector<int64_t>>(job.reduce(to_wire(scores), add_scores));
+  scores = sum_over_ranks(job, scores);
   const auto best = std::ranges::max_element(scores) - scores.begin();
   return best == 0 ? std::nullopt : std::optional(layouts[best - 1]);
-}
-
-}  // namespace
-
-LayoutChoice layout_of_model(Job& job, const Recipient& recipient) {
-  return [&](const Checkpoint& stored) { return better_layout(job, stored, recipient); };
 }
 
 }  // namespace tpload

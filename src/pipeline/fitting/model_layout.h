@@ -6,8 +6,9 @@
 
 namespace tpload {
 
-/// Chooses that of transformers' layouts which has more of the model's names than the checkpoint's
-/// own does, if any. The choice is collective. The arguments outlive it.
-LayoutChoice layout_of_model(Job& job, const Recipient& recipient);
+/// Collective. That of transformers' layouts which has more of the model's names than the
+/// checkpoint's own does, if any.
+std::optional<std::string> better_layout(Job& job, const Checkpoint& checkpoint,
+                                         const Recipient& recipient);
 
 }  // namespace tpload

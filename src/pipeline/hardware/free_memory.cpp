@@ -1,6 +1,7 @@
 #include "pipeline/hardware/free_memory.h"
 
-#include "core/wire.h"
+#include "core/lists.h"
+#include "job/gather.h"
 #include "system/memory_limits.h"
 
 namespace tpload {
@@ -10,10 +11,8 @@ namespace {
 /// ranks that are under it.
 int64_t free_on_host(Job& job, const Mesh& mesh, FreeMemory kind) {
   const std::vector<MemoryLimit> limits = memory_limits();
-  std::vector<std::uint64_t> ids;
-  ids.reserve(limits.size());
-  for (const MemoryLimit& limit : limits) ids.push_back(limit.id);
-  const std::vector<std::string> by_rank = job.all_gather(to_wire(ids));
+  const std::vector<std::string> by_rank =
+      job.all_gather(to_wire(transformed(limits, &MemoryLimit::id)));
   std::map<std::uint64_t, int64_t> sharers;
   for (int rank = 0; rank < job.size(); ++rank) {
     const bool counts =
@@ -34,8 +33,10 @@ struct Room {
   auto fields() { return std::tie(home.tier, home.stage, bytes); }
 };
 
-std::vector<Room> own_rooms(Job& job, const Hardware& hardware, const Mesh& mesh,
-                            const std::vector<int>& gpus, FreeMemory kind) {
+}  // namespace
+
+Budgets free_memory(Job& job, const Hardware& hardware, const Mesh& mesh,
+                    const std::vector<int>& gpus, FreeMemory kind) {
   const int own_stage = mesh.stage_of(job.rank());
   const int64_t host = free_on_host(job, mesh, kind);
   std::vector<Room> rooms;
@@ -48,31 +49,12 @@ std::vector<Room> own_rooms(Job& job, const Hardware& hardware, const Mesh& mesh
   // Host memory that already is a stage's cannot be filled twice.
   const bool host_is_spare = kind == FreeMemory::at_most || gpus.empty() || gpus.front() >= 0;
   if (own_stage == mesh.pp - 1 && host_is_spare) rooms.push_back({Home::cpu(), host});
-  return rooms;
-}
-
-std::string poorest_rooms(const std::vector<std::string>& by_rank) {
   Budgets least;
-  for (const std::string& bytes : by_rank) {
-    for (const Room& room : from_wire<std::vector<Room>>(bytes)) {
-      int64_t& budget = least.try_emplace(room.home, room.bytes).first->second;
-      budget = std::min(budget, room.bytes);
-    }
+  for (const auto& [home, bytes] : gather_items(job, rooms)) {
+    int64_t& budget = least.try_emplace(home, bytes).first->second;
+    budget = std::min(budget, bytes);
   }
-  std::vector<Room> rooms;
-  for (const auto& [home, bytes] : least) rooms.push_back({home, bytes});
-  return to_wire(rooms);
-}
-
-}  // namespace
-
-Budgets free_memory(Job& job, const Hardware& hardware, const Mesh& mesh,
-                    const std::vector<int>& gpus, FreeMemory kind) {
-  const std::string agreed =
-      job.reduce(to_wire(own_rooms(job, hardware, mesh, gpus, kind)), poorest_rooms);
-  Budgets budgets;
-  for (const Room& room : from_wire<std::vector<Room>>(agreed)) budgets[room.home] = room.bytes;
-  return budgets;
+  return least;
 }
 
 }  // namespace tpload

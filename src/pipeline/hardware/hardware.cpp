@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "core/errors.h"
-#include "core/wire.h"
+#include "job/gather.h"
 #include "pipeline/hardware/equipment.h"
 
 namespace tpload {
@@ -24,14 +24,6 @@ int share_of_cpus(const Job& job, const std::vector<Equipment>& by_rank) {
   return std::max(1, static_cast<int>(share + 1e-6));
 }
 
-std::vector<Equipment> gather_equipment(Job& job, const Equipment& own) {
-  std::vector<Equipment> by_rank;
-  by_rank.reserve(job.size());
-  for (const std::string& bytes : job.all_gather(to_wire(own)))
-    by_rank.push_back(from_wire<Equipment>(bytes));
-  return by_rank;
-}
-
 }  // namespace
 
 Hardware choose_hardware(Job& job, const DeviceSettings& settings, const Caller& caller) {
@@ -40,11 +32,11 @@ Hardware choose_hardware(Job& job, const DeviceSettings& settings, const Caller&
   const std::optional<int> current_gpu = several_gpus ? std::nullopt : caller.current_gpu;
   OwnEquipment own = find_equipment(settings, current_gpu.value_or(local_rank(job)));
   if (several_gpus) own.equipment.reader_cpus = allowed_cpus();
-  std::vector<Equipment> by_rank = gather_equipment(job, own.equipment);
+  std::vector<Equipment> by_rank = gather_items(job, std::vector{own.equipment});
   // Ranks that never chose a GPU may all have touched the first one.
   if (!gpu_conflicts(job, by_rank).empty()) {
     own = find_equipment(settings, local_rank(job));
-    by_rank = gather_equipment(job, own.equipment);
+    by_rank = gather_items(job, std::vector{own.equipment});
   }
 
   if (const auto conflicts = gpu_conflicts(job, by_rank); !conflicts.empty())

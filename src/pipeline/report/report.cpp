@@ -5,19 +5,12 @@
 
 #include "core/json.h"
 #include "core/text.h"
-#include "core/wire.h"
+#include "job/gather.h"
 #include "pipeline/report/trace.h"
 #include "system/memory_limits.h"
 
 namespace tpload {
 namespace {
-
-template <class Rank>
-auto plain_fields(Rank& rank) {
-  return std::tie(rank.rank, rank.host, rank.device, rank.bytes_read, rank.bytes_sent,
-                  rank.bytes_placed, rank.bytes_from_storage, rank.read_calls, rank.peak_rss,
-                  rank.seconds);
-}
 
 /// These are reported even if nothing happened in them.
 constexpr std::array kUsualPhases{"open",   "plan",     "allocate", "read",
@@ -35,6 +28,18 @@ struct PhaseTime {
   double seconds = 0;
 
   auto fields() { return std::tie(phase, seconds); }
+};
+
+/// What a rank tells the others at the end.
+struct RankNews : RankReport {
+  std::vector<PhaseTime> times;  ///< Its phases, in a form that can be sent.
+  PhaseTime work;
+  std::vector<std::string> warnings;
+
+  auto fields() {
+    return std::tie(rank, host, device, bytes_read, bytes_sent, bytes_placed, bytes_from_storage,
+                    read_calls, peak_rss, seconds, times, work, warnings);
+  }
 };
 
 using Spans = std::vector<Timeline::Span>;
@@ -68,47 +73,39 @@ PhaseTime own_work(const Timeline& timeline, const Timeline& waits) {
 Report make_report(Mover& mover, const Journal& journal, const std::string& device,
                    int64_t bytes_placed) {
   Job& job = mover.job();
-  const RankReport own{.rank = job.rank(),
-                       .host = job.host(job.rank()),
-                       .device = device,
-                       .bytes_read = mover.bytes_read(),
-                       .bytes_sent = mover.bytes_sent(),
-                       .bytes_placed = bytes_placed,
-                       .bytes_from_storage = mover.files().bytes_from_storage(),
-                       .read_calls = mover.files().read_calls(),
-                       .peak_rss = peak_rss(),
-                       .seconds = std::max(mover.finished_at() - journal.started_at, 0.0),
-                       .phases = journal.timeline.seconds_by_phase()};
+  RankNews own{{.rank = job.rank(),
+                .host = job.host(job.rank()),
+                .device = device,
+                .bytes_read = mover.bytes_read(),
+                .bytes_sent = mover.bytes_sent(),
+                .bytes_placed = bytes_placed,
+                .bytes_from_storage = mover.files().bytes_from_storage(),
+                .read_calls = mover.files().read_calls(),
+                .peak_rss = peak_rss(),
+                .seconds = std::max(mover.finished_at() - journal.started_at, 0.0)}};
+  for (const auto& [phase, seconds] : journal.timeline.seconds_by_phase())
+    own.times.push_back({phase, seconds});
+  for (const char* phase : kUsualPhases) own.times.push_back({phase, 0});
   write_trace(job, journal.timeline, journal.trace_path);
-  std::vector<PhaseTime> phases;
-  phases.reserve(own.phases.size());
-  for (const auto& [phase, seconds] : own.phases) phases.push_back({phase, seconds});
-  WireWriter writer;
-  std::apply(writer, plain_fields(own));
-  writer(phases, own_work(journal.timeline, job.waits()), journal.warnings);
+  own.work = own_work(journal.timeline, job.waits());
+  own.warnings = journal.warnings;
 
   Report report{.transport = mover.transport_name()};
   std::set<std::string> warned;
   double most_work = -1;
-  for (const std::string& bytes : job.all_gather(writer.take())) {
-    WireReader reader(bytes);
-    RankReport& rank = report.ranks.emplace_back();
-    PhaseTime work;
-    std::vector<std::string> warnings;
-    std::apply(reader, plain_fields(rank));
-    reader(phases, work, warnings);
-    for (const char* phase : kUsualPhases) phases.push_back({phase, 0});
-    for (const auto& [phase, seconds] : phases) {
+  for (const RankNews& news : gather_items(job, std::vector{own})) {
+    RankReport& rank = report.ranks.emplace_back(news);
+    for (const auto& [phase, seconds] : news.times) {
       rank.phases.emplace(phase, seconds);
       report.phases[phase] = std::max(report.phases[phase], seconds);
     }
-    for (std::string& warning : warnings) {
-      if (warned.insert(warning).second) report.warnings.push_back(std::move(warning));
+    for (const std::string& warning : news.warnings) {
+      if (warned.insert(warning).second) report.warnings.push_back(warning);
     }
-    if (work.seconds > most_work) {
-      most_work = work.seconds;
+    if (news.work.seconds > most_work) {
+      most_work = news.work.seconds;
       report.slowest_rank = rank.rank;
-      report.slowest_phase = work.phase;
+      report.slowest_phase = news.work.phase;
     }
     report.seconds = std::max(report.seconds, rank.seconds);
     report.bytes_read += rank.bytes_read;
