@@ -194,11 +194,9 @@ void Pipeline::run_pass(const Pass& pass, const PlanRequest& request) {
   destination.targets.reserve(pass.slots.size());
   for (const Pass::Slot& slot : pass.slots) {
     const PlacedTensor& placed = placement_.tensors[slot.tensor];
-    const View view =
-        View::dense(Box::whole(placement_.shape(job_.rank(), slot.tensor)), placed.dtype);
     destination.targets.push_back({slot.tensor,
                                    &checkpoint().tensors[placed.stored].name,
-                                   {nullptr, view},
+                                   {nullptr, placement_.view(job_.rank(), slot.tensor)},
                                    !options_.allow_overflow,
                                    !request.exchange && job_.size() > 1});
   }

@@ -96,80 +96,55 @@ std::vector<Home> inherited_homes(const ModuleTree& tree, Assignment assignment)
                 "; add their modules, or \"\" for all the rest");
 }
 
-class MapFollower {
- public:
-  MapFollower(const ModuleTree& tree, const MapRequest& request, Assignment assignment,
-              Placement& placement)
-      : tree_(tree),
-        request_(request),
-        placement_(placement),
-        assignment_(std::move(assignment)),
-        homes_(inherited_homes(tree, assignment_)) {}
-
-  void follow() {
-    for (int tensor = 0; tensor < std::ssize(placement_.tensors); ++tensor) house(tensor);
-    for (int i = 0; i < std::ssize(tree_.nodes); ++i) {
-      const ModuleTree::Node& node = tree_.nodes[i];
-      if (node.kind == ModuleTree::Node::Kind::computed) charge(homes_[i], tree_.bytes(i));
-      if (const std::optional<Home>& home = assignment_[i]) {
-        placement_.device_map.emplace_back(node.name, home->device());
-      }
-    }
-    for (const auto& [home, bytes] : usage_) placement_.usage[home] = bytes.max();
-  }
-
- private:
-  int mesh_stage(Home home) const {
-    return home.is_stage() && !request_.one_process ? home.stage : placement_.mesh.pp - 1;
-  }
-
-  void charge(Home home, const RankBytes& bytes) {
-    usage_.try_emplace(home, tree_.no_bytes()).first->second += bytes;
-  }
-
-  /// A rank holds a tied tensor once, where the first of its names is.
-  void house(int tensor) {
-    PlacedTensor& placed = placement_.tensors[tensor];
-    std::map<int, int> first_name_in;
-    for (const int node : tree_.names_of[tensor]) {
-      const int first = first_name_in.try_emplace(mesh_stage(homes_[node]), node).first->second;
-      if (homes_[node] != homes_[first]) move_beside(node, first);
-      if (homes_[node] == Home::disk()) placed.names_on_disk.emplace_back(tree_.nodes[node].name);
-    }
-    placed.stages.clear();
-    placed.homes.clear();
-    for (const auto& [stage, node] : first_name_in) {
-      placed.stages.push_back(stage);
-      placed.homes.push_back(homes_[node]);
-      charge(homes_[node], tree_.tensor_bytes(tensor));
-    }
-  }
-
-  void move_beside(int node, int first) {
-    if (request_.strategy == MapRequest::Strategy::given) {
-      placement_.warnings.push_back(
-          cat(in_quotes(tree_.nodes[node].name), " is tied to ", in_quotes(tree_.nodes[first].name),
-              ", so it goes to ", homes_[first].label(), " and not to ", homes_[node].label()));
-    }
-    homes_[node] = homes_[first];
-    const int module = tree_.nodes[node].parent;
-    const bool is_alone = tree_.nodes[module].end == module + 2 && !assignment_[node];
-    assignment_[is_alone ? module : node] = homes_[first];
-  }
-
-  const ModuleTree& tree_;
-  const MapRequest& request_;
-  Placement& placement_;
-  Assignment assignment_;
-  std::vector<Home> homes_;  ///< By node.
-  std::map<Home, RankBytes> usage_;
-};
+/// Gives a tie's name the home of the name `first`.
+void move_beside(const ModuleTree& tree, int node, int first, std::vector<Home>& homes,
+                 Assignment& assignment) {
+  homes[node] = homes[first];
+  const int module = tree.nodes[node].parent;
+  const bool is_alone = tree.nodes[module].end == module + 2 && !assignment[node];
+  assignment[is_alone ? module : node] = homes[first];
+}
 
 }  // namespace
 
 void assign_homes(const ModuleTree& tree, const MapRequest& request, Placement& placement) {
   Assignment assignment = choose_assignment(tree, request, placement.mesh);
-  MapFollower(tree, request, std::move(assignment), placement).follow();
+  std::vector<Home> homes = inherited_homes(tree, assignment);
+  std::map<Home, RankBytes> usage;
+  const auto charge = [&](Home home, const RankBytes& bytes) {
+    usage.try_emplace(home, tree.no_bytes()).first->second += bytes;
+  };
+  for (int tensor = 0; tensor < std::ssize(placement.tensors); ++tensor) {
+    PlacedTensor& placed = placement.tensors[tensor];
+    // A rank holds a tied tensor once, where the first of its names is.
+    std::map<int, int> first_name_in;
+    for (const int node : tree.names_of[tensor]) {
+      const Home asked = homes[node];
+      const int stage =
+          asked.is_stage() && !request.one_process ? asked.stage : placement.mesh.pp - 1;
+      const int first = first_name_in.try_emplace(stage, node).first->second;
+      if (asked != homes[first]) move_beside(tree, node, first, homes, assignment);
+      if (asked != homes[first] && request.strategy == MapRequest::Strategy::given) {
+        placement.warnings.push_back(cat(in_quotes(tree.nodes[node].name), " is tied to ",
+                                         in_quotes(tree.nodes[first].name), ", so it goes to ",
+                                         homes[first].label(), " and not to ", asked.label()));
+      }
+      if (homes[node] == Home::disk()) placed.names_on_disk.emplace_back(tree.nodes[node].name);
+    }
+    placed.stages.clear();
+    placed.homes.clear();
+    for (const auto& [stage, node] : first_name_in) {
+      placed.stages.push_back(stage);
+      placed.homes.push_back(homes[node]);
+      charge(homes[node], tree.tensor_bytes(tensor));
+    }
+  }
+  for (int i = 0; i < std::ssize(tree.nodes); ++i) {
+    const ModuleTree::Node& node = tree.nodes[i];
+    if (node.kind == ModuleTree::Node::Kind::computed) charge(homes[i], tree.bytes(i));
+    if (assignment[i]) placement.device_map.emplace_back(node.name, assignment[i]->device());
+  }
+  for (const auto& [home, bytes] : usage) placement.usage[home] = bytes.max();
 }
 
 }  // namespace tpload

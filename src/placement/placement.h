@@ -50,6 +50,11 @@ struct Placement {
     return tensors[tensor].slicing->shapes[mesh.tp_index_of(rank)];
   }
 
+  /// The same as a dense tensor, in its dtype.
+  View view(int rank, std::size_t tensor) const {
+    return View::dense(Box::whole(shape(rank, tensor)), tensors[tensor].dtype);
+  }
+
   int64_t bytes_placed(int rank) const;
 
   /// `bytes_placed` for each seat of the mesh, in one walk over the tensors.

@@ -27,64 +27,38 @@ void for_each_part_held(const Slicing& slicing, int tp_index, const Memory& band
   }
 }
 
-}  // namespace
-
-BandWriter::BandWriter(Mover& mover, const Checkpoint& checkpoint, const Placement& placement,
-                       std::span<const PlannedFile> planned, OutputFolder& folder,
-                       TensorDigests* digests)
-    : mover_(mover), checkpoint_(checkpoint), placement_(placement), digests_(digests) {
-  for (const PlannedFile& file : planned) {
-    files_.emplace_back(folder.add_file(file.name), file, checkpoint, placement);
-    for (std::size_t entry = 0; entry < file.tensors.size(); ++entry)
-      spots_[file.tensors[entry]].push_back({file.rank, &files_.back(), entry});
-    mover.job().poll(mover.bytes_read(), true, "creating files");
-  }
-}
-
-void BandWriter::write(std::vector<Manifest::RankFile>& records) {
-  BandStream stream(mover_.job(), mover_.settings().staging, BandStream::Turns::alone, "writing");
-  for (const auto& wanted : spots_) {
-    const std::size_t tensor = wanted.first;
-    const BandStream::Input input{&mover_, &checkpoint_.tensors[tensor],
-                                  placement_.tensors[tensor].dtype};
-    for (const Box& box : boxes_to_read(tensor)) {
-      stream.add({input}, box, [this, tensor](std::span<const Memory> bands) {
-        if (digests_ != nullptr) add_digests(tensor, bands[0]);
-        for (const Spot& spot : spots_.at(tensor)) write_band(tensor, spot, bands[0]);
-      });
-    }
-  }
-  stream.finish();
-  finish_files(mover_.job(), mover_.pool(), files_, mover_.bytes_read(), records);
-}
+/// A rank's tensor in one of the files.
+struct Spot {
+  int rank = 0;
+  int tp_index = 0;
+  WeightFile* file = nullptr;
+  std::size_t entry = 0;
+};
 
 /// The shares that the files need. Shares of columns are read together, as whole runs of rows.
-std::vector<Box> BandWriter::boxes_to_read(std::size_t tensor) const {
-  const Slicing& slicing = *placement_.tensors[tensor].slicing;
+std::vector<Box> boxes_to_read(const Slicing& slicing, std::span<const Spot> spots) {
   std::vector<Box> boxes;
   for (const Share& share : slicing.shares) {
-    const auto holds = [&](const Spot& spot) {
-      return share.holder(placement_.mesh.tp_index_of(spot.rank)) != nullptr;
-    };
-    if (std::ranges::any_of(spots_.at(tensor), holds)) boxes.push_back(share.box);
+    const auto holds = [&](const Spot& spot) { return share.holder(spot.tp_index) != nullptr; };
+    if (std::ranges::any_of(spots, holds)) boxes.push_back(share.box);
   }
   if (slicing.axis <= 0 || boxes.empty()) return boxes;
   const Range hull{boxes.front().origin[slicing.axis], boxes.back().along(slicing.axis).end};
   return {boxes.front().with(slicing.axis, hull)};
 }
 
-void BandWriter::add_digests(std::size_t tensor, const Memory& band) const {
-  for (const Share& share : placement_.tensors[tensor].slicing->near(band.view.box)) {
-    const int rank = first_holder(placement_, tensor, share);
+void add_digests(const Placement& placement, std::size_t tensor, std::span<const Spot> spots,
+                 const Memory& band, TensorDigests& digests) {
+  for (const Share& share : placement.tensors[tensor].slicing->near(band.view.box)) {
+    const int rank = first_holder(placement, tensor, share);
     const auto part = intersect(share.box, band.view.box);
-    if (part && std::ranges::count(spots_.at(tensor), rank, &Spot::rank) > 0)
-      digests_->add(tensor, band.narrowed(*part));
+    if (part && std::ranges::count(spots, rank, &Spot::rank) > 0)
+      digests.add(tensor, band.narrowed(*part));
   }
 }
 
-void BandWriter::write_band(std::size_t tensor, const Spot& spot, const Memory& band) const {
-  const Slicing& slicing = *placement_.tensors[tensor].slicing;
-  const int tp_index = placement_.mesh.tp_index_of(spot.rank);
+void write_to_spot(const Slicing& slicing, const Spot& spot, const Memory& band) {
+  const int tp_index = spot.tp_index;
   if (!cuts_rows(slicing, band.view.box)) {
     return for_each_part_held(slicing, tp_index, band,
                               [&](const Memory& part) { spot.file->write(spot.entry, part); });
@@ -100,6 +74,37 @@ void BandWriter::write_band(std::size_t tensor, const Spot& spot, const Memory& 
     copy_elements(part, rows.narrowed(part.view.box));
   });
   spot.file->write(spot.entry, rows);
+}
+
+}  // namespace
+
+void write_in_bands(Mover& mover, const Checkpoint& checkpoint, const Placement& placement,
+                    std::span<const PlannedFile> planned, OutputFolder& folder,
+                    TensorDigests* digests, std::vector<Manifest::RankFile>& records) {
+  std::deque<WeightFile> files;
+  std::map<std::size_t, std::vector<Spot>> spots_by_tensor;
+  for (const PlannedFile& file : planned) {
+    files.emplace_back(folder.add_file(file.name), file, checkpoint, placement);
+    const int tp_index = placement.mesh.tp_index_of(file.rank);
+    for (std::size_t entry = 0; entry < file.tensors.size(); ++entry)
+      spots_by_tensor[file.tensors[entry]].push_back({file.rank, tp_index, &files.back(), entry});
+    mover.job().poll(mover.bytes_read(), true, "creating files");
+  }
+  const auto write = [&](std::size_t tensor, const Memory& band) {
+    const std::vector<Spot>& spots = spots_by_tensor.at(tensor);
+    if (digests != nullptr) add_digests(placement, tensor, spots, band, *digests);
+    for (const Spot& spot : spots) write_to_spot(*placement.tensors[tensor].slicing, spot, band);
+  };
+  BandStream stream(mover, BandStream::Turns::alone, "writing");
+  for (const auto& [tensor, spots] : spots_by_tensor) {
+    const PlacedTensor& placed = placement.tensors[tensor];
+    for (const Box& box : boxes_to_read(*placed.slicing, spots)) {
+      stream.add({{&mover, &checkpoint.tensors[tensor], placed.dtype}}, box,
+                 [&write, i = tensor](std::span<const Memory> bands) { write(i, bands[0]); });
+    }
+  }
+  stream.finish();
+  finish_files(mover.job(), mover.pool(), files, mover.bytes_read(), records);
 }
 
 }  // namespace tpload

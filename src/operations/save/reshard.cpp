@@ -211,8 +211,7 @@ class Resharder {
     const std::size_t most_open = std::min(kMostOpenOutputs, descriptor_share());
     for (std::span<const PlannedFile> left = own_files(); !left.empty();) {
       const std::size_t count = std::min(left.size(), most_open);
-      BandWriter(mover_, checkpoint_, placement_, left.first(count), folder_, digests)
-          .write(records);
+      write_in_bands(mover_, checkpoint_, placement_, left.first(count), folder_, digests, records);
       left = left.subspan(count);
     }
     journal_.timeline.add("write", began_at);
@@ -222,7 +221,7 @@ class Resharder {
   void check_source_alone() {
     job_.enter("verify", checkpoint_.bytes());
     TensorDigests digests(checkpoint_);
-    BandStream stream(job_, mover_.settings().staging, BandStream::Turns::dealt, "verifying");
+    BandStream stream(mover_, BandStream::Turns::dealt, "verifying");
     for (std::size_t i = 0; i < checkpoint_.tensors.size(); ++i) {
       const LogicalTensor& tensor = checkpoint_.tensors[i];
       stream.add({{&mover_, &tensor, tensor.dtype}}, Box::whole(tensor.shape),

@@ -10,29 +10,11 @@
 namespace tpload {
 namespace {
 
-/// The devices that tensors lie on, each opened once.
-class OpenDevices {
- public:
-  /// `stream` belongs to the GPU `own_gpu`.
-  OpenDevices(GpuAllocator* allocator, int own_gpu, void* stream)
-      : allocator_(allocator), own_gpu_(own_gpu), stream_(stream) {}
-
-  Device& of(int gpu) {
-    std::unique_ptr<Device>& device = devices_[gpu];
-    if (device) return *device;
-    if (gpu < 0) return *(device = make_host_device(pool_));
-    const GpuSupport support = find_gpu_support();
-    if (support.runtime == nullptr) throw refusal("a tensor is on a GPU, and ", support.why_not);
-    return *(device = support.runtime->open(gpu, allocator_, gpu == own_gpu_ ? stream_ : nullptr));
-  }
-
- private:
-  GpuAllocator* allocator_;
-  int own_gpu_;
-  void* stream_;
-  WorkerPool pool_{1};
-  std::map<int, std::unique_ptr<Device>> devices_;
-};
+std::unique_ptr<Device> open_gpu(int gpu, GpuAllocator* allocator, void* stream) {
+  const GpuSupport support = find_gpu_support();
+  if (support.runtime == nullptr) throw refusal("a tensor is on a GPU, and ", support.why_not);
+  return support.runtime->open(gpu, allocator, stream);
+}
 
 void require_same_ranks(const Job& job, const Origin& origin) {
   const int loaded_on = origin.placement.mesh.size();
@@ -45,13 +27,14 @@ void require_same_ranks(const Job& job, const Origin& origin) {
 using SlotsByName = std::unordered_map<std::string, const Slot*>;
 
 /// Takes a tensor and its ties out of `left`.
-const Slot& take_saved(SlotsByName& left, const LogicalTensor& tensor, const TensorType& type) {
+const Slot& take_saved(SlotsByName& left, const LogicalTensor& tensor, const View& loaded) {
   const auto found = left.extract(tensor.name);
   if (found.empty()) throw refusal("tensor ", in_quotes(tensor.name), " is gone; put it back");
   const Slot& slot = *found.mapped();
-  if (slot.shape != type.shape || slot.dtype != type.dtype) {
-    throw refusal("tensor ", in_quotes(slot.name), " was loaded as ", type.dtype, ' ', type.shape,
-                  ", and is now ", slot.dtype, ' ', slot.shape, "; only values may change");
+  if (slot.shape != loaded.box.shape || slot.dtype != loaded.dtype) {
+    throw refusal("tensor ", in_quotes(slot.name), " was loaded as ", loaded.dtype, ' ',
+                  loaded.box.shape, ", and is now ", slot.dtype, ' ', slot.shape,
+                  "; only values may change");
   }
   if (!slot.memory().view.is_dense())
     throw refusal("tensor ", in_quotes(slot.name), " must be contiguous");
@@ -74,18 +57,19 @@ void save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tenso
   require_same_ranks(job, origin);
   SlotsByName left;
   for (const Slot& slot : tensors) left.emplace(slot.name, &slot);
-  OpenDevices devices(caller.allocator, origin.gpu, options.cuda_stream);
+  WorkerPool pool(1);
+  std::map<int, std::unique_ptr<Device>> devices;
   std::vector<HeldTensor> held;
   for (const std::size_t index : origin.held) {
-    const TensorType type{origin.placement.tensors[index].dtype,
-                          origin.placement.shape(job.rank(), index)};
-    const Slot& slot = take_saved(left, origin.checkpoint.tensors[index], type);
-    const Slot::Storage& storage = slot.storage.value();
-    held.push_back({index,
-                    {storage.data, View::dense(Box::whole(type.shape), type.dtype)},
-                    {},
-                    storage.gpu,
-                    &devices.of(storage.gpu)});
+    const View view = origin.placement.view(job.rank(), index);
+    const Slot::Storage& storage =
+        take_saved(left, origin.checkpoint.tensors[index], view).storage.value();
+    const int gpu = storage.gpu;
+    void* stream = gpu == origin.gpu ? options.cuda_stream : nullptr;
+    std::unique_ptr<Device>& device = devices[gpu];
+    if (!device)
+      device = gpu < 0 ? make_host_device(pool) : open_gpu(gpu, caller.allocator, stream);
+    held.push_back({index, {storage.data, view}, {}, gpu, device.get()});
   }
   if (!left.empty()) {
     throw refusal("tensor ", in_quotes(left.begin()->first),

@@ -14,8 +14,7 @@ WeightFile::WeightFile(const std::string& path, const PlannedFile& planned,
     const LogicalTensor& tensor = checkpoint.tensors[index];
     for (const LogicalTensor::Tie& tie : tensor.ties)
       aliases.push_back({tie.name, entries_.size()});
-    entries_.push_back({tensor.name, View::dense(Box::whole(placement.shape(rank_, index)),
-                                                 placement.tensors[index].dtype)});
+    entries_.push_back({tensor.name, placement.view(rank_, index)});
   }
   if (name_.ends_with(".pth")) {
     within(name_, [&] { archive_.emplace(entries_, aliases); });

@@ -70,14 +70,15 @@ Verdict compare_checkpoints(Job& job, const std::string& path, const std::string
                        [&](const std::string& name) { return !listed.contains(name); });
 
   job.enter("compare", first.checkpoint.bytes());
-  Comparison comparison(job, options.staging, names.size());
+  std::vector<ComparedPair> pairs(names.size());
   for (std::size_t i = 0; i < names.size(); ++i) {
     const LogicalTensor* a = ours.find(names[i]);
     const LogicalTensor* b = theirs.find(names[i]);
     if (a != nullptr && b != nullptr && a->shape == b->shape)
-      comparison.add(i, {&first.mover, a}, {&second.mover, b}, Box::whole(a->shape));
+      pairs[i] = {{{&first.mover, a, a->dtype}, {&second.mover, b, b->dtype}},
+                  Box::whole(a->shape)};
   }
-  const std::vector<Difference> differences = comparison.finish();
+  const std::vector<Difference> differences = compare_pairs(first.mover, pairs);
   Verdict verdict{std::ssize(names)};
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (auto finding =

@@ -41,105 +41,82 @@ std::vector<ZeroRun> joined_runs(std::vector<ZeroRun> runs) {
   return joined;
 }
 
-class ValueScan {
- public:
-  ValueScan(Mover& mover, const Checkpoint& checkpoint, Verdict& verdict)
-      : mover_(mover),
-        checkpoint_(checkpoint),
-        verdict_(verdict),
-        non_finite_(checkpoint_.tensors.size()) {
-    if (!checkpoint_.recorded_digests.empty()) digests_.emplace(checkpoint_);
+void report_digests(Job& job, const Checkpoint& checkpoint, const TensorDigests& digests,
+                    Verdict& verdict) {
+  const DigestCheck check = digests.check(job);
+  verdict.digests_checked = check.checked;
+  for (const DigestMismatch& mismatch : check.mismatches) {
+    verdict.errors.push_back(
+        {"digest", checkpoint.tensors[mismatch.tensor].name, describe(checkpoint, mismatch)});
   }
+  if (!check.warning.empty()) verdict.warnings.push_back({"digest", "", check.warning});
+}
 
-  void run() {
-    read_everything();
-    if (digests_) report_digests();
-    report_non_finite();
-    report_zeros();
+void report_non_finite(const Checkpoint& checkpoint, const std::vector<NonFinite>& counts,
+                       Verdict& verdict) {
+  for (std::size_t i = 0; i < counts.size(); ++i) {
+    const std::string& name = checkpoint.tensors[i].name;
+    const auto warn = [&](const char* kind, int64_t count, const char* what) {
+      if (count == 0) return;
+      verdict.warnings.push_back(
+          {kind, name,
+           cat("tensor ", in_quotes(name), " holds ", what, " in ", counted(count, "element"))});
+    };
+    warn("nan", counts[i].nans, "NaN");
+    warn("infinity", counts[i].infinities, "infinity");
   }
+}
 
- private:
-  void read_everything() {
-    BandStream stream(mover_.job(), mover_.settings().staging, BandStream::Turns::dealt,
-                      "verifying");
-    for (std::size_t i = 0; i < checkpoint_.tensors.size(); ++i) {
-      const LogicalTensor& tensor = checkpoint_.tensors[i];
-      for (std::size_t piece = 0; piece < tensor.pieces.size(); ++piece) {
-        stream.add({{&mover_, &tensor, tensor.dtype}}, tensor.pieces[piece].view.box,
-                   [this, i, piece](std::span<const Memory> bands) { scan(i, piece, bands[0]); });
-      }
-    }
-    stream.finish();
+void report_zeros(const Checkpoint& checkpoint, std::vector<ZeroRun> runs, Verdict& verdict) {
+  std::map<std::size_t, ZeroRun> longest;
+  for (const ZeroRun& run : joined_runs(std::move(runs))) {
+    if (run.end - run.begin < shortest_suspect_zeros(checkpoint.tensors[run.tensor])) continue;
+    ZeroRun& kept = longest[run.tensor];
+    if (run.end - run.begin > kept.end - kept.begin) kept = run;
   }
-
-  void scan(std::size_t index, std::size_t piece, const Memory& band) {
-    const LogicalTensor& tensor = checkpoint_.tensors[index];
-    if (digests_) digests_->add(index, band);
-    const NonFinite non_finite = count_non_finite(band);
-    const std::vector<Range> zeros = zero_runs(band, shortest_suspect_zeros(tensor));
-    const int64_t start =
-        View::dense(tensor.pieces[piece].view.box, tensor.dtype).narrowed(band.view.box).offset;
-    const std::lock_guard lock(mutex_);
-    non_finite_[index] += non_finite;
-    for (const Range& run : zeros)
-      zeros_.push_back({index, piece, start + run.begin, start + run.end});
+  for (const auto& [index, run] : longest) {
+    const LogicalTensor& tensor = checkpoint.tensors[index];
+    verdict.warnings.push_back(
+        {"zeros", tensor.name,
+         cat(file_list(checkpoint, {tensor.pieces[run.piece].file}), ": tensor ",
+             in_quotes(tensor.name), " holds a run of ", format_byte_size(run.end - run.begin),
+             " of zeros, as a broken download leaves; compare the file with its source")});
   }
-
-  void report_digests() {
-    const DigestCheck check = digests_->check(mover_.job());
-    verdict_.digests_checked = check.checked;
-    for (const DigestMismatch& mismatch : check.mismatches) {
-      verdict_.errors.push_back(
-          {"digest", checkpoint_.tensors[mismatch.tensor].name, describe(checkpoint_, mismatch)});
-    }
-    if (!check.warning.empty()) verdict_.warnings.push_back({"digest", "", check.warning});
-  }
-
-  void report_non_finite() {
-    const std::vector<NonFinite> counts = sum_over_ranks(mover_.job(), non_finite_);
-    for (std::size_t i = 0; i < counts.size(); ++i) {
-      const std::string& name = checkpoint_.tensors[i].name;
-      const auto warn = [&](const char* kind, int64_t count, const char* what) {
-        if (count == 0) return;
-        verdict_.warnings.push_back(
-            {kind, name,
-             cat("tensor ", in_quotes(name), " holds ", what, " in ", counted(count, "element"))});
-      };
-      warn("nan", counts[i].nans, "NaN");
-      warn("infinity", counts[i].infinities, "infinity");
-    }
-  }
-
-  void report_zeros() {
-    std::map<std::size_t, ZeroRun> longest;
-    for (const ZeroRun& run : joined_runs(gather_items(mover_.job(), zeros_))) {
-      if (run.end - run.begin < shortest_suspect_zeros(checkpoint_.tensors[run.tensor])) continue;
-      ZeroRun& kept = longest[run.tensor];
-      if (run.end - run.begin > kept.end - kept.begin) kept = run;
-    }
-    for (const auto& [index, run] : longest) {
-      const LogicalTensor& tensor = checkpoint_.tensors[index];
-      verdict_.warnings.push_back(
-          {"zeros", tensor.name,
-           cat(file_list(checkpoint_, {tensor.pieces[run.piece].file}), ": tensor ",
-               in_quotes(tensor.name), " holds a run of ", format_byte_size(run.end - run.begin),
-               " of zeros, as a broken download leaves; compare the file with its source")});
-    }
-  }
-
-  Mover& mover_;
-  const Checkpoint& checkpoint_;
-  Verdict& verdict_;
-  std::optional<TensorDigests> digests_;
-  std::mutex mutex_;
-  std::vector<NonFinite> non_finite_;
-  std::vector<ZeroRun> zeros_;
-};
+}
 
 }  // namespace
 
 void scan_values(Mover& mover, const Checkpoint& checkpoint, Verdict& verdict) {
-  ValueScan(mover, checkpoint, verdict).run();
+  Job& job = mover.job();
+  std::optional<TensorDigests> digests;
+  if (!checkpoint.recorded_digests.empty()) digests.emplace(checkpoint);
+  std::mutex mutex;
+  std::vector<NonFinite> non_finite(checkpoint.tensors.size());
+  std::vector<ZeroRun> zeros;
+  const auto scan = [&](std::size_t index, std::size_t piece, const Memory& band) {
+    const LogicalTensor& tensor = checkpoint.tensors[index];
+    if (digests) digests->add(index, band);
+    const NonFinite count = count_non_finite(band);
+    const std::vector<Range> runs = zero_runs(band, shortest_suspect_zeros(tensor));
+    const int64_t start =
+        View::dense(tensor.pieces[piece].view.box, tensor.dtype).narrowed(band.view.box).offset;
+    const std::lock_guard lock(mutex);
+    non_finite[index] += count;
+    for (const Range& run : runs)
+      zeros.push_back({index, piece, start + run.begin, start + run.end});
+  };
+  BandStream stream(mover, BandStream::Turns::dealt, "verifying");
+  for (std::size_t i = 0; i < checkpoint.tensors.size(); ++i) {
+    const LogicalTensor& tensor = checkpoint.tensors[i];
+    for (std::size_t piece = 0; piece < tensor.pieces.size(); ++piece) {
+      stream.add({{&mover, &tensor, tensor.dtype}}, tensor.pieces[piece].view.box,
+                 [&scan, i, piece](std::span<const Memory> bands) { scan(i, piece, bands[0]); });
+    }
+  }
+  stream.finish();
+  if (digests) report_digests(job, checkpoint, *digests, verdict);
+  report_non_finite(checkpoint, sum_over_ranks(job, non_finite), verdict);
+  report_zeros(checkpoint, gather_items(job, zeros), verdict);
 }
 
 }  // namespace tpload

@@ -1,6 +1,7 @@
 #include "operations/verify/verify.h"
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "formats/saved/saved.h"
 #include "operations/verify/comparison.h"
 #include "operations/verify/value_scan.h"
@@ -19,12 +20,13 @@ void report_drift(Mover& mover, const std::vector<SourceFile>& files,
     for (const Piece& piece : tensor.spare_copies)
       spares.emplace_back(&tensor, LogicalTensor{tensor.name, tensor.dtype, tensor.shape, {piece}});
   }
-  Comparison comparison(mover.job(), mover.settings().staging, spares.size());
-  for (std::size_t i = 0; i < spares.size(); ++i) {
-    const auto& [loaded, spare] = spares[i];
-    comparison.add(i, {&mover, loaded}, {&mover, &spare}, spare.pieces[0].view.box);
-  }
-  const std::vector<Difference> differences = comparison.finish();
+  const auto with_loaded = [&](const auto& each) {
+    const auto& [loaded, spare] = each;
+    return ComparedPair{{{&mover, loaded, spare.dtype}, {&mover, &spare, spare.dtype}},
+                        spare.pieces[0].view.box};
+  };
+  const std::vector<Difference> differences =
+      compare_pairs(mover, transformed(spares, with_loaded));
   std::map<const LogicalTensor*, std::size_t> furthest;
   for (std::size_t i = 0; i < spares.size(); ++i) {
     if (differences[i].elements == 0) continue;

@@ -24,7 +24,7 @@ bool same_values(Mover& mover, const LogicalTensor& a, const LogicalTensor& b) {
   if (a.shape != b.shape || a.dtype != b.dtype) return false;
   if (to_wire(a.pieces) == to_wire(b.pieces)) return true;
   std::atomic<bool> same = true;
-  BandStream stream(mover.job(), mover.settings().staging, BandStream::Turns::alone, "comparing");
+  BandStream stream(mover, BandStream::Turns::alone, "comparing");
   stream.add({{&mover, &a, a.dtype}, {&mover, &b, b.dtype}}, Box::whole(a.shape),
              [&](std::span<const Memory> bands) {
                if (std::memcmp(bands[0].data(), bands[1].data(), bands[0].view.bytes()) != 0)

@@ -29,11 +29,11 @@ void await_tasks(Job& job, WorkerPool& pool, const PendingPtr& tasks,
   }
 }
 
-BandStream::BandStream(Job& job, int64_t staging, Turns turns, std::string own_work)
-    : job_(job),
+BandStream::BandStream(Mover& mover, Turns turns, std::string own_work)
+    : job_(mover.job()),
       turns_(turns),
       own_work_(std::move(own_work)),
-      batch_bytes_(std::min(staging / 4, 32 * kMiB)),
+      batch_bytes_(std::min(mover.settings().staging / 4, 32 * kMiB)),
       band_bytes_(std::min(batch_bytes_ / kBandWorkers, 4 * kMiB)),
       filling_{map_host_memory(batch_bytes_)},
       working_{map_host_memory(batch_bytes_)} {}

@@ -31,8 +31,8 @@ class BandStream {
   /// Whether this rank takes all that it adds, or the ranks add the same and take turns.
   enum class Turns : std::uint8_t { alone, dealt };
 
-  /// It uses half of `staging`, and leaves a quarter each to the readers and to the work.
-  BandStream(Job& job, int64_t staging, Turns turns, std::string own_work);
+  /// It uses half of the mover's staging, and leaves a quarter each to the readers and to the work.
+  BandStream(Mover& mover, Turns turns, std::string own_work);
 
   void add(const std::vector<Input>& inputs, const Box& box, const Work& work);
 

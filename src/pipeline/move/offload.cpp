@@ -110,8 +110,7 @@ OffloadFolder::~OffloadFolder() {
 
 void OffloadFolder::fill() {
   if (unlisted_.empty()) return;
-  BandStream stream(mover_.job(), mover_.settings().staging, BandStream::Turns::alone,
-                    "writing to its offload folder");
+  BandStream stream(mover_, BandStream::Turns::alone, "writing to its offload folder");
   for (const std::size_t tensor : unlisted_) add_tensor(stream, tensor);
   stream.finish();
   for (const std::size_t tensor : unlisted_) {
@@ -132,8 +131,7 @@ void OffloadFolder::fill() {
 void OffloadFolder::add_tensor(BandStream& stream, std::size_t tensor) const {
   const int rank = mover_.job().rank();
   const PlacedTensor& placed = placement_.tensors[tensor];
-  const auto file = std::make_shared<TensorFile>(
-      files_of(tensor), View::dense(Box::whole(placement_.shape(rank, tensor)), placed.dtype));
+  const auto file = std::make_shared<TensorFile>(files_of(tensor), placement_.view(rank, tensor));
   stream.add_slice({&mover_, &checkpoint_.tensors[tensor], placed.dtype}, *placed.slicing,
                    placement_.mesh.tp_index_of(rank),
                    [file](std::span<const Memory> bands) { file->write(bands[0]); });

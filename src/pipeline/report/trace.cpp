@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/json.h"
+#include "core/lists.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "store/local/drafts.h"
@@ -43,20 +44,31 @@ std::vector<Timeline::Span> rows_on_common_clock(Job& job, const Timeline& timel
 
 /// A rank is shown as a process, and its rows as threads. Perfetto takes id 0 for the kernel's idle
 /// task, and wants each thread's id to be unique in the whole trace.
-class TraceText {
- public:
-  explicit TraceText(double origin) : origin_(origin) {}
-
-  void add_rank(int rank, const std::string& name, const std::vector<Timeline::Span>& spans) {
+std::string trace_of(const Job& job, const std::vector<std::string>& by_rank) {
+  const auto ranks = transformed(by_rank, from_wire<std::vector<Timeline::Span>>);
+  double origin = now();
+  for (const auto& spans : ranks) origin = std::min(origin, spans.front().begin);
+  const auto microseconds = [&](double time) { return std::llround((time - origin) * 1e6); };
+  std::string events;
+  const auto add = [&](const Json& event) {
+    if (!events.empty()) events += ",\n";
+    events += event.dump(-1, ' ', false, Json::error_handler_t::replace);
+  };
+  int process = 1;
+  const auto add_metadata = [&](const char* kind, int row, const Json& arguments) {
+    add({{"name", kind},
+         {"ph", "M"},
+         {"pid", process},
+         {"tid", process + row},
+         {"args", arguments}});
+  };
+  for (int rank = 0; rank < job.size(); ++rank) {
     std::set<int> rows;
-    for (const Timeline::Span& span : spans) rows.insert(span.track);
-    const int process = next_id_;
-    next_id_ += *rows.rbegin() + 1;
-    add_metadata("process_name", process, process, {{"name", name}});
-    add_metadata("process_sort_index", process, process, {{"sort_index", rank}});
-    for (const int row : rows)
-      add_metadata("thread_name", process, process + row, {{"name", row_name(row)}});
-    for (const auto& [phase, row, begin, end] : spans) {
+    for (const Timeline::Span& span : ranks[rank]) rows.insert(span.track);
+    add_metadata("process_name", 0, {{"name", job.describe(rank)}});
+    add_metadata("process_sort_index", 0, {{"sort_index", rank}});
+    for (const int row : rows) add_metadata("thread_name", row, {{"name", row_name(row)}});
+    for (const auto& [phase, row, begin, end] : ranks[rank]) {
       add({{"name", phase},
            {"ph", "X"},
            {"pid", process},
@@ -64,39 +76,9 @@ class TraceText {
            {"ts", microseconds(begin)},
            {"dur", microseconds(end) - microseconds(begin)}});
     }
+    process += *rows.rbegin() + 1;
   }
-
-  std::string finish() const { return cat("{\"traceEvents\": [\n", events_, "\n]}\n"); }
-
- private:
-  int64_t microseconds(double time) const { return std::llround((time - origin_) * 1e6); }
-
-  void add_metadata(const char* kind, int process, int thread, const Json& arguments) {
-    add({{"name", kind}, {"ph", "M"}, {"pid", process}, {"tid", thread}, {"args", arguments}});
-  }
-
-  void add(const Json& event) {
-    if (!events_.empty()) events_ += ",\n";
-    events_ += event.dump(-1, ' ', false, Json::error_handler_t::replace);
-  }
-
-  double origin_;
-  int next_id_ = 1;
-  std::string events_;
-};
-
-std::string trace_of(const Job& job, const std::vector<std::string>& by_rank) {
-  std::vector<std::vector<Timeline::Span>> ranks;
-  ranks.reserve(by_rank.size());
-  double origin = now();
-  for (const std::string& bytes : by_rank) {
-    ranks.push_back(from_wire<std::vector<Timeline::Span>>(bytes));
-    origin = std::min(origin, ranks.back().front().begin);
-  }
-  TraceText text(origin);
-  for (int rank = 0; rank < job.size(); ++rank)
-    text.add_rank(rank, job.describe(rank), ranks[rank]);
-  return text.finish();
+  return cat("{\"traceEvents\": [\n", events, "\n]}\n");
 }
 
 }  // namespace
