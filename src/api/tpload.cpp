@@ -2,17 +2,45 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/ScalarType.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <tpload/tpload.h>
 
-#include "api/scalar_type.h"
 #include "backends/mpi/mpi_peers.h"
 #include "core/errors.h"
+#include "core/lists.h"
 #include "device/gpu_allocator.h"
 #include "operations/load/load.h"
 
 namespace tpload {
 namespace {
+
+constexpr c10::ScalarType scalar_type(DType dtype) {
+  using enum c10::ScalarType;
+  // In the order of DType.
+  constexpr std::array kTypes{Bool,
+                              Byte,
+                              Char,
+                              UInt16,
+                              Short,
+                              UInt32,
+                              Int,
+                              UInt64,
+                              Long,
+                              Half,
+                              BFloat16,
+                              Float,
+                              Double,
+                              ComplexFloat,
+                              Float8_e4m3fn,
+                              Float8_e4m3fnuz,
+                              Float8_e5m2,
+                              Float8_e5m2fnuz,
+                              Float8_e8m0fnu,
+                              Float4_e2m1fn_x2};
+  static_assert(kTypes.size() == kDTypes.size());
+  return kTypes[static_cast<std::size_t>(dtype)];
+}
 
 /// Empty for a process alone.
 using Ranks = std::optional<MPI_Comm>;
@@ -153,10 +181,8 @@ void save_on(const Ranks& ranks, const Weights& weights, const std::string& path
 
 const at::Tensor& Weights::at(const std::string& name) const {
   if (const auto found = tensors.find(name); found != tensors.end()) return found->second;
-  std::vector<std::string> names;
-  names.reserve(tensors.size());
-  for (const auto& entry : tensors) names.push_back(entry.first);
-  throw refusal("this rank holds no tensor ", in_quotes(name), suggest(name, std::move(names)));
+  throw refusal("this rank holds no tensor ", in_quotes(name),
+                suggest(name, transformed(tensors, &TensorMap::value_type::first)));
 }
 
 Weights load(const std::filesystem::path& checkpoint, const Options& options, MPI_Comm comm) {

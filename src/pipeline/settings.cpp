@@ -1,7 +1,5 @@
 #include "pipeline/settings.h"
 
-#include "pipeline/hardware/equipment.h"
-
 namespace tpload {
 
 OpenSettings open_settings(const Options& options) {

@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "pipeline/hardware/equipment.h"
+#include "formats/catalog.h"
+#include "pipeline/hardware/hardware.h"
 
 namespace tpload {
 
@@ -61,6 +62,10 @@ struct Checkup {
 void examine(Job& job, const std::string& path, const Options& options, Checkup& checkup);
 
 // Its steps.
+
+/// Reads for a short while, past the page cache where that works. Each rank starts at its own place
+/// in the files, as in a load. Throws if a read fails.
+Speed measure_reading(const std::vector<SourceFile>& files, int rank, int ranks, const Cpus& cpus);
 
 /// Collective. What this rank sends while it receives as much, and all others do the same: over
 /// NCCL between GPUs, or with no `runtime` between host memories. A pair is as slow as its slower

@@ -9,7 +9,6 @@
 #include "job/job_storage.h"
 #include "job/runtimes.h"
 #include "operations/doctor/checkup.h"
-#include "operations/doctor/read_speed.h"
 #include "pipeline/agreement.h"
 #include "pipeline/settings.h"
 #include "system/memory_limits.h"

@@ -1,11 +1,10 @@
-#include "operations/doctor/read_speed.h"
-
 #include <atomic>
 
 #include "core/clock.h"
 #include "core/errors.h"
 #include "device/host_memory.h"
 #include "device/worker_pool.h"
+#include "operations/doctor/checkup.h"
 #include "store/local/open_file_limit.h"
 #include "store/store.h"
 

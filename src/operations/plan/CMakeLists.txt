@@ -1,2 +1,2 @@
 add_sources(tpload_core
-  config_only.cpp estimate.cpp forecast.cpp load_plan.cpp plan_json.cpp traffic.cpp)
+  config_only.cpp estimate.cpp forecast.cpp plan_json.cpp traffic.cpp)

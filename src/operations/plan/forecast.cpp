@@ -115,4 +115,12 @@ Forecast make_forecast(const std::string& path, const Options& options, const No
   return forecast;
 }
 
+LoadPlan plan(const std::filesystem::path& checkpoint, const Options& options) {
+  try {
+    return make_forecast(checkpoint, options).plan;
+  } catch (...) {
+    throw current_error();
+  }
+}
+
 }  // namespace tpload

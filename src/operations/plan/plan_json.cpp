@@ -58,4 +58,6 @@ std::string plan_json(const LoadPlan& plan, const std::optional<Estimate>& estim
   return dump_json(json) + '\n';
 }
 
+std::string to_json(const LoadPlan& plan) { return plan_json(plan, std::nullopt); }
+
 }  // namespace tpload

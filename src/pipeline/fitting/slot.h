@@ -42,7 +42,12 @@ struct Slot {
   bool keep_fp32_strict = false;
 
   /// Requires storage.
-  Memory memory() const;
+  Memory memory() const {
+    const Storage& held = storage.value();
+    Dims strides;
+    for (const int64_t elements : held.strides) strides.push_back(elements * width(dtype));
+    return {held.data, {Box::whole(shape), 0, strides, dtype}};
+  }
 };
 
 /// A caller's model, as far as loading cares.
