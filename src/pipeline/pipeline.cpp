@@ -14,10 +14,6 @@
 namespace tpload {
 namespace {
 
-bool asks_for_map(const Options& options) {
-  return !options.device_map.empty() || !options.max_memory.empty();
-}
-
 /// Tensors that exist decide where a rank works; the options, only for those still to be made.
 Options following(const Recipient* recipient, Options options) {
   if (recipient == nullptr) return options;

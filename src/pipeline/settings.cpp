@@ -7,8 +7,7 @@ OpenSettings open_settings(const Options& options) {
 }
 
 DeviceSettings device_settings(const Options& options) {
-  return {options.device, options.gpu,
-          !options.device_map.empty() || !options.max_memory.empty() || options.pp > 1};
+  return {options.device, options.gpu, asks_for_map(options) || options.pp > 1};
 }
 
 MoveSettings move_settings(const Options& options) {

@@ -9,6 +9,10 @@
 
 namespace tpload {
 
+inline bool asks_for_map(const Options& options) {
+  return !options.device_map.empty() || !options.max_memory.empty();
+}
+
 OpenSettings open_settings(const Options& options);
 DeviceSettings device_settings(const Options& options);
 MoveSettings move_settings(const Options& options);

@@ -33,6 +33,10 @@ struct Home {
 /// Bytes for each rank. A home that is left out gets nothing, except the disk, which has no limit.
 using Budgets = std::map<Home, int64_t>;
 
+inline int64_t budget_of(const Budgets& budgets, Home home) {
+  return budgets.contains(home) ? budgets.at(home) : 0;
+}
+
 /// What the options ask for, before the model is known.
 struct MapRequest {
   enum class Strategy : std::uint8_t { even, sequential, balanced, balanced_low_0, given };

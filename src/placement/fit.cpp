@@ -56,7 +56,7 @@ std::string mesh_advice(const Checkpoint& checkpoint, const Placement& placement
 std::string shortfall(const Placement& placement, const MapRequest& request,
                       const Budgets& budgets) {
   for (const auto& [home, bytes] : placement.usage) {
-    const int64_t budget = budgets.contains(home) ? budgets.at(home) : 0;
+    const int64_t budget = budget_of(budgets, home);
     if (bytes <= budget || (home == Home::disk() && !request.fills_budgets())) continue;
     if (home != Home::disk()) {
       return cat(home.label(), " needs ", format_byte_size(bytes), " of memory and has ",

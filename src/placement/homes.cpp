@@ -1,6 +1,7 @@
 #include "placement/homes.h"
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "placement/pipeline_map.h"
 #include "placement/process_map.h"
 
@@ -18,11 +19,9 @@ Assignment given_assignment(const ModuleTree& tree, const std::map<std::string, 
     unknown.erase(entry->first);
   }
   if (unknown.empty()) return assignment;
-  std::vector<std::string> names;
-  names.reserve(tree.nodes.size());
-  for (const ModuleTree::Node& node : tree.nodes) names.emplace_back(node.name);
+  const auto name_of_node = [](const ModuleTree::Node& node) { return std::string(node.name); };
   throw refusal("--device-map: the model has no module ", in_quotes(unknown.begin()->first),
-                suggest(unknown.begin()->first, std::move(names)));
+                suggest(unknown.begin()->first, transformed(tree.nodes, name_of_node)));
 }
 
 /// A job's stages all take layers. Of a lone process's, only those with a budget do.

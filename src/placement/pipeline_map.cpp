@@ -94,10 +94,6 @@ class StageLoad {
   bool has_weights_ = false;
 };
 
-int64_t budget_of(const Budgets& budgets, Home home) {
-  return budgets.contains(home) ? budgets.at(home) : 0;
-}
-
 class Cutter {
  public:
   Cutter(const ModuleTree& tree, int stages, const Budgets& budgets)

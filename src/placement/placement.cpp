@@ -56,8 +56,6 @@ bool is_plain(const Mesh& mesh, const MapRequest& request) {
 
 }  // namespace
 
-bool Placement::holds(int rank, std::size_t tensor) const { return home(rank, tensor).has_value(); }
-
 std::optional<Home> Placement::home(int rank, std::size_t tensor) const {
   const PlacedTensor& placed = tensors[tensor];
   const auto stage = std::ranges::find(placed.stages, mesh.stage_of(rank));

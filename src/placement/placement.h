@@ -37,7 +37,7 @@ struct Placement {
   std::vector<std::string> warnings;
 
   /// True also for a tensor that the rank keeps on disk.
-  bool holds(int rank, std::size_t tensor) const;
+  bool holds(int rank, std::size_t tensor) const { return home(rank, tensor).has_value(); }
 
   /// Empty if the rank does not hold the tensor.
   std::optional<Home> home(int rank, std::size_t tensor) const;

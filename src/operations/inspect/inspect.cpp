@@ -1,6 +1,7 @@
 #include "operations/inspect/inspect.h"
 
 #include "core/json.h"
+#include "core/lists.h"
 #include "placement/division.h"
 
 namespace tpload {
@@ -11,14 +12,12 @@ std::string inspection_json(const Checkpoint& checkpoint) {
     files.push_back({{"path", path}, {"bytes", size}});
   Json tensors = Json::array();
   for (const LogicalTensor& tensor : checkpoint.tensors) {
-    Json tied = Json::array();
-    for (const auto& tie : tensor.ties) tied.push_back(tie.name);
     tensors.push_back({{"name", tensor.name},
                        {"dtype", info(tensor.dtype).name},
                        {"shape", to_json(tensor.shape)},
                        {"pieces", tensor.pieces.size()},
                        {"split_axis", tensor.split ? Json(tensor.split->axis) : Json()},
-                       {"tied", tied}});
+                       {"tied", transformed(tensor.ties, &LogicalTensor::Tie::name)}});
   }
   return dump_json({{"path", checkpoint.folder},
                     {"format", checkpoint.format},

@@ -35,8 +35,7 @@ Loaded load_weights(Job& job, const std::string& path, const Options& options,
   for (const HeldTensor& held : pipeline.held()) {
     const LogicalTensor& stored = pipeline.checkpoint().tensors[held.index];
     const auto& [base, view] = held.memory;
-    loaded.tensors.push_back(
-        {{stored.name}, {view.dtype, view.box.shape}, {base, held.owner}, held.gpu});
+    loaded.tensors.push_back({{stored.name}, {view.dtype, view.box.shape}, {base, held.owner}});
     for (const auto& tie : stored.ties) loaded.tensors.back().names.push_back(tie.name);
     origin.held.push_back(held.index);
   }

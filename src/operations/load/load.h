@@ -12,7 +12,6 @@ struct OwnedTensor {
   std::vector<std::string> names;  ///< More than one for a tie.
   TensorType type;
   Allocation allocation;
-  int gpu = -1;
 };
 
 struct Loaded {

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "formats/checkpoint_path.h"
 #include "operations/plan/config_only.h"
 #include "pipeline/option_table.h"
@@ -83,12 +84,9 @@ std::vector<DevicePlan> plan_devices(const Placement& placement, const MapReques
   for (const auto& [home, bytes] : request.budgets.value_or(Budgets())) {
     by_home[home].budget = bytes;
   }
-  std::vector<DevicePlan> devices;
-  devices.reserve(by_home.size());
-  for (const auto& [home, device] : by_home) {
-    devices.push_back({home.device(), device.bytes, device.budget});
-  }
-  return devices;
+  return transformed(by_home, [](const auto& entry) {
+    return DevicePlan{entry.first.device(), entry.second.bytes, entry.second.budget};
+  });
 }
 
 }  // namespace

@@ -29,10 +29,4 @@ std::vector<PlannedFile> plan_saved_files(const Placement& placement, int rank) 
   return parts;
 }
 
-int64_t bytes_to_save(const Placement& placement) {
-  int64_t total = 0;
-  for (int seat = 0; seat < placement.mesh.seats(); ++seat) total += placement.bytes_placed(seat);
-  return total * placement.mesh.dp;
-}
-
 }  // namespace tpload

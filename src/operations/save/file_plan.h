@@ -19,7 +19,4 @@ std::vector<PlannedFile> plan_parts(const Placement& placement, int rank, int64_
 /// A rank's files in a saved folder.
 std::vector<PlannedFile> plan_saved_files(const Placement& placement, int rank);
 
-/// What all ranks of the mesh hold together.
-int64_t bytes_to_save(const Placement& placement);
-
 }  // namespace tpload

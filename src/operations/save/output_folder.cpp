@@ -194,10 +194,6 @@ void OutputFolder::move_files_up() const {
   }
 }
 
-void OutputFolder::finish() {
-  job_.uninterrupted([&] { swap_in_draft(); });
-}
-
 void OutputFolder::swap_in_draft() {
   job_.barrier();
   writing_->listed_draft.reset();

@@ -35,7 +35,9 @@ class OutputFolder {
 
   /// Collective. Call it once all files are on the disk. It removes the weights, config and
   /// tokenizer of any checkpoint that was there, and leaves other files alone.
-  void finish();
+  void finish() {
+    job_.uninterrupted([&] { swap_in_draft(); });
+  }
 
  private:
   struct Writing;

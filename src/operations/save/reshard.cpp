@@ -1,5 +1,7 @@
 #include "operations/save/reshard.h"
 
+#include <iomanip>
+
 #include "core/errors.h"
 #include "core/json.h"
 #include "formats/read_back.h"
@@ -18,9 +20,8 @@ namespace {
 /// More files than this, or than the process may open, take several passes.
 constexpr std::size_t kMostOpenOutputs = 256;
 
-std::string zero_padded(std::size_t number, std::size_t digits) {
-  const std::string text = cat(number);
-  return std::string(digits - std::min(digits, text.size()), '0') + text;
+std::string zero_padded(std::size_t number, int digits) {
+  return cat(std::setw(digits), std::setfill('0'), number);
 }
 
 std::string layout_of(ReshardTarget::Format format) {
@@ -57,7 +58,7 @@ void require_fitting_options(const Options& options, ReshardTarget::Format forma
   refuse_if(options.pp.value_or(1) != 1, "--pp");
   refuse_if(options.dp != 1, "--dp");
   refuse_if(options.expert_parallel, "--expert-parallel");
-  refuse_if(!options.device_map.empty() || !options.max_memory.empty(), "a device map");
+  refuse_if(asks_for_map(options), "a device map");
 }
 
 /// The head, if it is the very bytes of the embedding: that is how a tie looks in Meta's format.

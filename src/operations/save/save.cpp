@@ -1,5 +1,7 @@
 #include "operations/save/save.h"
 
+#include <numeric>
+
 #include "core/errors.h"
 #include "operations/save/saved_index.h"
 #include "operations/save/weight_file.h"
@@ -34,7 +36,8 @@ void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placeme
   require_saveable(checkpoint, placement, folder);
   require_same_origin(job, checkpoint, placement);
   if (checkpoint.recorded_digests.empty()) require_whole_files(job, checkpoint);
-  job.enter("save", bytes_to_save(placement));
+  const std::vector<int64_t> bytes = placement.bytes_by_seat();
+  job.enter("save", std::reduce(bytes.begin(), bytes.end()) * placement.mesh.dp);
   folder.begin(checkpoint);
 
   std::deque<WeightFile> files;

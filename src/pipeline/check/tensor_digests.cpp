@@ -115,14 +115,11 @@ std::vector<std::string> damaged_files(Job& job, const std::string& folder,
 }
 
 void require_whole_files(Job& job, const Checkpoint& checkpoint) {
-  std::vector<std::string> paths;
-  std::vector<std::string> folders;
-  for (const SourceFile& file : checkpoint.files) {
-    paths.push_back(file.path);
-    if (std::ranges::count(folders, folder_of(file.path)) == 0)
-      folders.push_back(folder_of(file.path));
-  }
-  for (const std::string& folder : folders) {
+  const std::vector<std::string> paths = transformed(checkpoint.files, &SourceFile::path);
+  std::set<std::string> seen;
+  for (const std::string& path : paths) {
+    const std::string folder = folder_of(path);
+    if (!seen.insert(folder).second) continue;
     const std::vector<std::string> damaged = damaged_files(job, folder, paths);
     if (damaged.empty()) continue;
     throw failure(printable(damaged.front()), ": does not have its recorded digest",

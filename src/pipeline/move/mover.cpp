@@ -1,6 +1,7 @@
 #include "pipeline/move/mover.h"
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "device/host_device.h"
 #include "schedule/exchange_gain.h"
 #include "store/local/open_file_limit.h"
@@ -40,9 +41,7 @@ Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files
       settings_(settings),
       timeline_(timeline),
       gpu_link_(job, hardware, settings.nccl_comm) {
-  std::vector<std::string> paths;
-  paths.reserve(files.size());
-  for (const SourceFile& file : files) paths.push_back(file.path);
+  const std::vector<std::string> paths = transformed(files, &SourceFile::path);
   const auto probed = settings.io == Io::automatic
                           ? storage.probe(paths)
                           : std::vector<JobStorage::Probed>(
@@ -92,11 +91,6 @@ void Mover::weigh_exchange(PlanRequest& request) const {
   request.exchange = request.exchange && job_.size() > 1 && exchange_repays_nccl_start(request);
 }
 
-void Mover::connect(const Device& device) {
-  transport_ = device.is_host() ? &job_.host_transport() : &gpu_link_.connect();
-  if (transport_name_ != "nccl") transport_name_ = transport_->name();
-}
-
 void Mover::require_readable(const Plan& plan) const {
   const auto check_file = [&](const Piece& piece) {
     const std::vector<int>& readers = traits_[piece.file].readers;
@@ -129,7 +123,10 @@ void Mover::run(const Plan& plan, Device& device, Destination destination) {
   };
   std::shared_ptr<Engine> engine;
   try {
-    if (plan.job_exchanges) connect(device);
+    if (plan.job_exchanges) {
+      transport_ = device.is_host() ? &job_.host_transport() : &gpu_link_.connect();
+      if (transport_name_ != "nccl") transport_name_ = transport_->name();
+    }
     require_readable(plan);
     if (device.is_host()) allocate();
     engine = make_engine(plan, device, destination.targets);

@@ -66,7 +66,6 @@ class Mover {
 
  private:
   void start_readers(bool all_cached);
-  void connect(const Device& device);
   void require_readable(const Plan& plan) const;
   std::shared_ptr<Engine> make_engine(const Plan& plan, Device& device,
                                       std::span<const Target> targets);
