@@ -2,7 +2,7 @@
 #include "cli/reporting.h"
 #include "cli/subcommand.h"
 #include "core/byte_size.h"
-#include "core/errors.h"
+#include "core/text.h"
 #include "pipeline/report/report.h"
 
 namespace tpload {

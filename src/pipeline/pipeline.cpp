@@ -58,18 +58,13 @@ Pipeline::Pipeline(Job& job, const std::string& path, Options options, Opening o
   const double began_at = now();
   request_ = place_request(opened_.storage, options_);
   if (recipient != nullptr) fitting_.emplace(opened_.mover, checkpoint(), *recipient, request_);
-  const auto by_map = [&] {
-    return place(checkpoint(), request_, job.size(),
-                 [&](const Mesh& mesh) { return budgets_to_fill(mesh); });
-  };
-  if (!fitting_) {
-    placement_ = by_map();
-  } else if (asks_for_map(options_)) {
-    request_.declared = fitting_->declared_in_job();
-    placement_ = by_map();
-    fitting_->accept(placement_);
-  } else {
+  if (fitting_ && !asks_for_map(options_)) {
     placement_ = fitting_->place(request_.dtypes, own_gpu());
+  } else {
+    if (fitting_) request_.declared = fitting_->declared_in_job();
+    placement_ = place(checkpoint(), request_, job.size(),
+                       [&](const Mesh& mesh) { return budgets_to_fill(mesh); });
+    if (fitting_) fitting_->accept(placement_);
   }
   std::ranges::copy(placement_.warnings, std::back_inserter(opened_.journal.warnings));
   require_same_inputs(job, checkpoint(), placement_);
@@ -161,10 +156,7 @@ void Pipeline::move() {
   std::vector<PlanRequest> requests;
   int64_t bytes_to_read = 0;
   for (const Pass& pass : passes) {
-    const bool on_host = !pass.home.is_stage() || opened_.hardware.runtime == nullptr;
-    requests.push_back(
-        pass.request(mover.blank_request(placement_.mesh, on_host), checkpoint(), placement_));
-    mover.weigh_exchange(requests.back());
+    requests.push_back(mover.request_for(pass, checkpoint(), placement_));
     bytes_to_read += job_bytes_to_read(requests.back());
   }
   opened_.journal.timeline.add("plan", began_at);

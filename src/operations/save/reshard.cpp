@@ -121,7 +121,8 @@ class Resharder {
     std::optional<TensorDigests> digests;
     if (is_saved_folder || checks_while_writing) digests.emplace(checkpoint_);
 
-    job_.enter("reshard", source_bytes());
+    // The progress bar counts all that was read.
+    job_.enter("reshard", checkpoint_.bytes() * (mover_.bytes_read() > 0 ? 2 : 1));
     folder_.begin(checkpoint_);
     const std::vector<Manifest::RankFile> records = write_own_files(digests ? &*digests : nullptr);
     if (checks_while_writing) require_whole(*digests);
@@ -192,9 +193,6 @@ class Resharder {
     }
     return bytes;
   }
-
-  /// For the progress bar, which counts all that was read.
-  int64_t source_bytes() const { return checkpoint_.bytes() * (mover_.bytes_read() > 0 ? 2 : 1); }
 
   bool casts() const {
     return !std::ranges::equal(checkpoint_.tensors, placement_.tensors, {}, &LogicalTensor::dtype,

@@ -1,7 +1,7 @@
 #include "operations/verify/verify.h"
 
-#include "core/errors.h"
 #include "core/lists.h"
+#include "core/text.h"
 #include "formats/saved/saved.h"
 #include "operations/verify/comparison.h"
 #include "operations/verify/value_scan.h"

@@ -81,14 +81,14 @@ std::unique_ptr<Device> Mover::open_device(int gpu) {
                                  gpu == hardware_.gpu ? settings_.cuda_stream : nullptr);
 }
 
-PlanRequest Mover::blank_request(const Mesh& mesh, bool on_host) const {
-  return tpload::blank_request(settings_, mesh, traits_, on_host);
-}
-
-void Mover::weigh_exchange(PlanRequest& request) const {
-  if (settings_.exchange != Exchange::automatic || !request.stage_everything || gpu_link_.is_up())
-    return;
-  request.exchange = request.exchange && job_.size() > 1 && exchange_repays_nccl_start(request);
+PlanRequest Mover::request_for(const Pass& pass, const Checkpoint& checkpoint,
+                               const Placement& placement) const {
+  const bool on_host = !pass.home.is_stage() || hardware_.runtime == nullptr;
+  PlanRequest request = pass.request(blank_request(settings_, placement.mesh, traits_, on_host),
+                                     checkpoint, placement);
+  if (settings_.exchange == Exchange::automatic && !on_host && !gpu_link_.is_up())
+    request.exchange = request.exchange && job_.size() > 1 && exchange_repays_nccl_start(request);
+  return request;
 }
 
 void Mover::require_readable(const Plan& plan) const {
@@ -161,7 +161,7 @@ void Mover::run(const Plan& plan, Device& device, Destination destination) {
 
 void Mover::read(std::span<const Wanted> wanted) {
   static constexpr int kOnlyStage = 0;
-  PlanRequest request = blank_request({}, true);
+  PlanRequest request = blank_request(settings_, {}, traits_, true);
   request.exchange = false;
   std::vector<Slicing> slicings(wanted.size());
   Destination destination;

@@ -23,12 +23,10 @@ class Mover {
   /// A local GPU, or host memory for -1. It must not outlive this.
   std::unique_ptr<Device> open_device(int gpu);
 
-  /// A request with all but its demands filled in.
-  PlanRequest blank_request(const Mesh& mesh, bool on_host) const;
-
-  /// Under `--exchange auto`, turns a complete request's exchange off if it is not worth NCCL's
-  /// start.
-  void weigh_exchange(PlanRequest& request) const;
+  /// Under `--exchange auto`, its exchange is off if that is not worth NCCL's start. It borrows
+  /// from the arguments.
+  PlanRequest request_for(const Pass& pass, const Checkpoint& checkpoint,
+                          const Placement& placement) const;
 
   struct Destination {
     std::vector<Target> targets;
