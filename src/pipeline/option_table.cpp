@@ -1,6 +1,7 @@
 #include "pipeline/option_table.h"
 
 #include <array>
+#include <ranges>
 
 #include "core/byte_size.h"
 #include "core/errors.h"
@@ -68,7 +69,8 @@ std::string shown_option(const std::map<std::string, Value>& map) {
 /// names in order.
 template <class Value>
 OptionSpec own_option(Value Options::*member, OptionSpec spec, decltype(spec.shared) shared = {}) {
-  spec.set = [member, names = spec.value_name](Options& options, const std::string& text) {
+  const std::string_view names = spec.value_name;
+  spec.set = [=](Options& options, const std::string& text) {
     if constexpr (std::is_enum_v<Value>) {
       options.*member = static_cast<Value>(choice_index(text, names));
     } else {
@@ -82,9 +84,9 @@ OptionSpec own_option(Value Options::*member, OptionSpec spec, decltype(spec.sha
 
 template <class Value>
 OptionSpec shared_option(Value Options::*member, const OptionSpec& spec) {
-  return own_option(member, spec, [member, names = spec.value_name](const Options& options) {
+  return own_option(member, spec, [=](const Options& options) {
     if constexpr (std::is_enum_v<Value>) {
-      return split_text(names, '|').at(static_cast<std::size_t>(options.*member));
+      return split_text(spec.value_name, '|').at(static_cast<std::size_t>(options.*member));
     } else {
       return shown_option(options.*member);
     }
