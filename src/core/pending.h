@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 namespace tpload {
 
@@ -16,6 +17,17 @@ class Pending {
 
 /// Null stands for work that is already done.
 using PendingPtr = std::unique_ptr<Pending>;
+
+/// The work of which `has_ended` tells, as `done` would.
+template <class Poll>
+PendingPtr pending_until(Poll has_ended) {
+  struct Polled final : Pending {
+    explicit Polled(Poll function) : poll(std::move(function)) {}
+    bool done() override { return poll(); }
+    Poll poll;
+  };
+  return std::make_unique<Polled>(std::move(has_ended));
+}
 
 inline bool is_done(const PendingPtr& pending) { return !pending || pending->done(); }
 

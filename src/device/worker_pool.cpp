@@ -20,20 +20,6 @@ struct WorkerPool::Batch {
   std::atomic<bool> done = false;
 };
 
-class WorkerPool::BatchPending final : public Pending {
- public:
-  explicit BatchPending(std::shared_ptr<Batch> batch) : batch_(std::move(batch)) {}
-
-  bool done() override {
-    const bool done = batch_->done;
-    if (batch_->failed) std::rethrow_exception(batch_->error);
-    return done;
-  }
-
- private:
-  std::shared_ptr<Batch> batch_;
-};
-
 WorkerPool::WorkerPool(int threads, const std::vector<int>& cpus) {
   cpu_set_t allowed;
   CPU_ZERO(&allowed);
@@ -77,7 +63,11 @@ PendingPtr WorkerPool::run(std::size_t count, Task task, Priority priority) {
     queues_[static_cast<std::size_t>(priority)].push_back(batch);
   }
   task_queued_.notify_all();
-  return std::make_unique<BatchPending>(std::move(batch));
+  return pending_until([batch] {
+    const bool done = batch->done;
+    if (batch->failed) std::rethrow_exception(batch->error);
+    return done;
+  });
 }
 
 void WorkerPool::work(int worker) {

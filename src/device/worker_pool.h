@@ -41,7 +41,6 @@ class WorkerPool {
 
  private:
   struct Batch;
-  class BatchPending;
 
   void work(int worker);
   void stop() noexcept;

@@ -54,27 +54,12 @@ TableEntry entry_for(const Copy& copy, int device) {
   return entry;
 }
 
-/// Done when the kernel is; it then throws if a cast overflowed that must not.
-class CheckedCopies final : public Pending {
- public:
-  CheckedCopies(PendingPtr ended, std::vector<Copy> copies, const std::byte* overflowed)
-      : ended_(std::move(ended)), copies_(std::move(copies)), overflowed_(overflowed) {}
-
-  bool done() override {
-    if (!ended_->done()) return false;
-    for (std::size_t i = 0; i < copies_.size(); ++i) {
-      if (overflowed_[i] != std::byte{0} && copies_[i].must_stay_finite != nullptr)
-        throw overflow_error(*copies_[i].must_stay_finite, copies_[i].to.view.dtype);
-    }
-    copies_.clear();
-    return true;
+void require_no_overflow(std::span<const Copy> copies, const std::byte* overflowed) {
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    if (overflowed[i] != std::byte{0} && copies[i].must_stay_finite != nullptr)
+      throw overflow_error(*copies[i].must_stay_finite, copies[i].to.view.dtype);
   }
-
- private:
-  PendingPtr ended_;
-  std::vector<Copy> copies_;
-  const std::byte* overflowed_;
-};
+}
 
 bool needs_check(const Copy& copy) {
   return copy.must_stay_finite != nullptr && can_overflow(copy.from.view.dtype, copy.to.view.dtype);
@@ -105,7 +90,13 @@ class CudaCopier final : public Copier {
 
     const Passage download{pinned_.get() + upload.bytes, flags, table.count};
     streams_.placing.copy({&download, 1}, cudaMemcpyDeviceToHost);
-    return std::make_unique<CheckedCopies>(streams_.placing.mark(), std::move(copies), download.to);
+    return pending_until(
+        [ended = streams_.placing.mark(), unchecked = std::move(copies), download]() mutable {
+          if (!ended->done()) return false;
+          require_no_overflow(unchecked, download.to);
+          unchecked.clear();
+          return true;
+        });
   }
 
  private:

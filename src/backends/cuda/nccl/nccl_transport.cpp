@@ -32,22 +32,6 @@ void require_supported_nccl() {
   }
 }
 
-class NcclExchange final : public Pending {
- public:
-  NcclExchange(std::shared_ptr<NcclThread> work, std::shared_ptr<NcclThread::Group> group)
-      : work_(std::move(work)), group_(std::move(group)) {}
-
-  bool done() override {
-    if (group_->done) return true;
-    work_->throw_if_failed();
-    return false;
-  }
-
- private:
-  std::shared_ptr<NcclThread> work_;
-  std::shared_ptr<NcclThread::Group> group_;
-};
-
 class NcclTransport final : public Transport {
  public:
   NcclTransport(int device, int rank, int size, ncclComm_t borrowed,
@@ -86,7 +70,11 @@ class NcclTransport final : public Transport {
       last->messages = std::move(messages);
       work_->submit(last);
     }
-    return std::make_unique<NcclExchange>(work_, std::move(last));
+    return pending_until([work = work_, last] {
+      if (last->done) return true;
+      work->throw_if_failed();
+      return false;
+    });
   }
 
   /// A slow shutdown goes on in the background, since the job must watch its ranks meanwhile.
