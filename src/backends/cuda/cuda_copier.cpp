@@ -68,11 +68,11 @@ bool needs_check(const Copy& copy) {
 /// Both buffers hold the entries and then a flag for each. The flags come back behind those.
 class CudaCopier final : public Copier {
  public:
-  CudaCopier(const GpuStreams& streams, int64_t most_copies, Buffer pinned, Buffer on_device)
+  CudaCopier(Device& device, const GpuStreams& streams, int64_t most_copies)
       : streams_(streams),
         most_copies_(most_copies),
-        pinned_(std::move(pinned)),
-        on_device_(std::move(on_device)) {}
+        pinned_(device.host_buffer(most_copies * kBytesPerCopy)),
+        on_device_(device.device_buffer(most_copies * kBytesPerCopy)) {}
 
   PendingPtr run(std::span<const Passage> uploads, std::vector<Copy> copies) override {
     std::erase_if(copies, [](const Copy& copy) { return copy.to.view.bytes() == 0; });
@@ -100,6 +100,8 @@ class CudaCopier final : public Copier {
   }
 
  private:
+  static constexpr int64_t kBytesPerCopy = sizeof(TableEntry) + 2 * sizeof(bool);
+
   /// Into the pinned buffer; the result describes it as it will lie on the device.
   CopyTable write_table(std::span<const Copy> copies) {
     if (std::ssize(copies) > most_copies_)
@@ -126,14 +128,9 @@ class CudaCopier final : public Copier {
 
 }  // namespace
 
-int64_t copy_table_bytes(int64_t most_copies) {
-  return most_copies * int64_t{sizeof(TableEntry) + 2 * sizeof(bool)};
-}
-
-std::unique_ptr<Copier> make_cuda_copier(const GpuStreams& streams, int64_t most_copies,
-                                         Buffer pinned, Buffer on_device) {
-  return std::make_unique<CudaCopier>(streams, most_copies, std::move(pinned),
-                                      std::move(on_device));
+std::unique_ptr<Copier> make_cuda_copier(Device& device, const GpuStreams& streams,
+                                         int64_t most_copies) {
+  return std::make_unique<CudaCopier>(device, streams, most_copies);
 }
 
 void load_copy_kernel(const GpuStreams& streams) {

@@ -14,13 +14,10 @@ struct GpuStreams {
   Stream placing;
 };
 
-/// Of each of the two buffers that a copier needs for its table.
-int64_t copy_table_bytes(int64_t most_copies);
-
 /// A batch is one launch of the kernel. The elements of a strided copy or a cast are aligned to
 /// their width.
-std::unique_ptr<Copier> make_cuda_copier(const GpuStreams& streams, int64_t most_copies,
-                                         Buffer pinned, Buffer on_device);
+std::unique_ptr<Copier> make_cuda_copier(Device& device, const GpuStreams& streams,
+                                         int64_t most_copies);
 
 /// Queues a launch that copies nothing, and so loads the kernel.
 void load_copy_kernel(const GpuStreams& streams);

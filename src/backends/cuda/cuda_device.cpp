@@ -21,11 +21,16 @@ class CudaDevice final : public Device {
   bool is_host() const override { return false; }
 
   std::vector<Allocation> allocate(const std::vector<TensorType>& tensors) override {
-    return allocate_gpu_tensors(index_, allocator_, tensors);
+    allocator_.expect(index_, tensors);
+    return allocate_or_explain(index_, allocator_, tensors, "this rank's tensors need",
+                               "use more ranks, a narrower --dtype or a lower --staging");
   }
 
   Buffer device_buffer(int64_t bytes) override {
-    return allocate_gpu_staging(index_, allocator_, bytes);
+    const TensorType type{DType::uint8, {bytes}};
+    auto blocks = allocate_or_explain(index_, allocator_, {&type, 1}, "staging needs",
+                                      "lower --staging, or use more ranks");
+    return {std::make_shared<std::any>(std::move(blocks.front().owner)), blocks.front().data};
   }
 
   Buffer host_buffer(int64_t bytes) override {
@@ -36,8 +41,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Copier> copier(int64_t most_copies) override {
-    const int64_t bytes = copy_table_bytes(most_copies);
-    return make_cuda_copier(streams_, most_copies, host_buffer(bytes), device_buffer(bytes));
+    return make_cuda_copier(*this, streams_, most_copies);
   }
 
   void prepare() override {

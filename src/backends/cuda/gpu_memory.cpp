@@ -39,15 +39,6 @@ class PlainAllocator final : public GpuAllocator {
   void* current_stream(int /*gpu*/) override { return nullptr; }
 };
 
-std::vector<Allocation> allocate_or_explain(int device, GpuAllocator& allocator,
-                                            std::span<const TensorType> tensors,
-                                            std::string_view need, std::string_view remedy) {
-  if (auto allocations = allocator.allocate(device, tensors)) return std::move(*allocations);
-  throw failure("out of memory on cuda:", device, ": ", need, " ",
-                format_byte_size(total_bytes(tensors)), " and ",
-                format_byte_size(free_gpu_bytes(device, allocator)), " is free; ", remedy);
-}
-
 }  // namespace
 
 GpuAllocator& plain_allocator() {
@@ -64,19 +55,13 @@ int64_t free_gpu_bytes(int device, GpuAllocator& allocator) {
   return static_cast<int64_t>(free) + idle;
 }
 
-std::vector<Allocation> allocate_gpu_tensors(int device, GpuAllocator& allocator,
-                                             std::span<const TensorType> tensors) {
-  allocator.expect(device, tensors);
-  return allocate_or_explain(device, allocator, tensors, "this rank's tensors need",
-                             "use more ranks, a narrower --dtype or a lower --staging");
-}
-
-Buffer allocate_gpu_staging(int device, GpuAllocator& allocator, int64_t bytes) {
-  const TensorType type{DType::uint8, {bytes}};
-  Allocation block = allocate_or_explain(device, allocator, {&type, 1}, "staging needs",
-                                         "lower --staging, or use more ranks")
-                         .front();
-  return {std::make_shared<std::any>(std::move(block.owner)), block.data};
+std::vector<Allocation> allocate_or_explain(int device, GpuAllocator& allocator,
+                                            std::span<const TensorType> tensors,
+                                            std::string_view need, std::string_view remedy) {
+  if (auto allocations = allocator.allocate(device, tensors)) return std::move(*allocations);
+  throw failure("out of memory on cuda:", device, ": ", need, " ",
+                format_byte_size(total_bytes(tensors)), " and ",
+                format_byte_size(free_gpu_bytes(device, allocator)), " is free; ", remedy);
 }
 
 }  // namespace tpload

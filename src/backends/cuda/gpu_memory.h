@@ -10,10 +10,9 @@ GpuAllocator& plain_allocator();
 /// Free on the card, or idle in the allocator's cache.
 int64_t free_gpu_bytes(int device, GpuAllocator& allocator);
 
-// These throw if the memory runs out.
-
-std::vector<Allocation> allocate_gpu_tensors(int device, GpuAllocator& allocator,
-                                             std::span<const TensorType> tensors);
-Buffer allocate_gpu_staging(int device, GpuAllocator& allocator, int64_t bytes);
+/// If the memory runs out, it throws an error in these words.
+std::vector<Allocation> allocate_or_explain(int device, GpuAllocator& allocator,
+                                            std::span<const TensorType> tensors,
+                                            std::string_view need, std::string_view remedy);
 
 }  // namespace tpload

@@ -1,6 +1,5 @@
 #include "backends/cuda/nccl/nccl_transport.h"
 
-#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -127,7 +126,7 @@ std::unique_ptr<Transport> connect_nccl(int device, const std::string& id, int r
   if (id.size() != sizeof unique_id.internal) {
     throw failure("an NCCL id of ", id.size(), " bytes came; run the same build on every rank");
   }
-  std::memcpy(unique_id.internal, id.data(), id.size());
+  id.copy(unique_id.internal, id.size());
   return std::make_unique<NcclTransport>(
       device, rank, size, nullptr, [=](Communicator& own) { own.start(unique_id, rank, size); });
 }
