@@ -8,5 +8,5 @@ add_sources(tpload_core
   rank_files/rank_files.cpp rank_files/rank_sets.cpp
   safetensors/safetensors.cpp
   saved/manifest.cpp saved/saved.cpp
-  torch/crc32.cpp torch/pickle.cpp torch/state_dict.cpp torch/torch_archive.cpp
+  torch/pickle.cpp torch/state_dict.cpp torch/torch_archive.cpp
   torch/torch_pickle.cpp torch/torch_save.cpp torch/zip.cpp)

@@ -17,6 +17,15 @@ inline std::uint64_t little_endian(std::string_view bytes) {
   return number;
 }
 
+/// Numbers of the given widths in bytes, little-endian.
+inline std::string packed(std::initializer_list<std::pair<int, std::uint64_t>> numbers) {
+  std::string bytes;
+  for (const auto& [count, number] : numbers) {
+    for (int i = 0; i < count; ++i) bytes += static_cast<char>(number >> (8 * i));
+  }
+  return bytes;
+}
+
 /// Takes little-endian fields off the front of untrusted bytes.
 class ByteCursor {
  public:

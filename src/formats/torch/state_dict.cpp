@@ -31,7 +31,6 @@ struct StorageClass {
 };
 
 constexpr std::array<StorageClass, 13> kStorageClasses{{
-    {"UntypedStorage", DType::uint8, 1},
     {"BFloat16Storage", DType::bfloat16, 2},
     {"HalfStorage", DType::float16, 2},
     {"FloatStorage", DType::float32, 4},
@@ -41,6 +40,7 @@ constexpr std::array<StorageClass, 13> kStorageClasses{{
     {"ShortStorage", DType::int16, 2},
     {"CharStorage", DType::int8, 1},
     {"ByteStorage", DType::uint8, 1},
+    {"UntypedStorage", DType::uint8, 1},  // After the typed one, which a writer takes.
     {"BoolStorage", DType::boolean, 1},
     {"ComplexFloatStorage", DType::complex64, 8},
     {"ComplexDoubleStorage", std::nullopt, 16},
@@ -212,6 +212,12 @@ std::optional<StorageId> storage_id(const PyValue& value) {
                      checked_multiply(value.argument(4).count(), known.width)};
   }
   return std::nullopt;
+}
+
+std::string_view storage_class_of(DType dtype) {
+  const auto* known =
+      std::ranges::find(kStorageClasses, std::optional(dtype), &StorageClass::dtype);
+  return known == kStorageClasses.end() ? "" : known->name;
 }
 
 FileContents read_state_dict(const PyValue& saved, const StorageFinder& find_storage) {

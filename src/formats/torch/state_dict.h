@@ -30,6 +30,9 @@ struct StorageId {
 
 std::optional<StorageId> storage_id(const PyValue& value);
 
+/// Empty for a dtype that torch saves in an untyped storage.
+std::string_view storage_class_of(DType dtype);
+
 /// Gives a storage's bytes in the file, or throws.
 using StorageFinder = std::function<Range(std::string_view key)>;
 

@@ -1,9 +1,9 @@
 #include "formats/torch/torch_archive.h"
 
+#include <zlib.h>
+
 #include "core/text.h"
 #include "formats/read_back.h"
-#include "formats/torch/crc32.h"
-#include "formats/torch/packed.h"
 #include "formats/torch/zip.h"
 
 namespace tpload {
@@ -12,9 +12,26 @@ namespace {
 // Every record is in zip64 form, so that small files take the same path as those over 4 GiB.
 
 constexpr int kZip64Version = 45;
-constexpr int64_t kLocalFixedBytes = 30;
 constexpr int64_t kLocalExtraBytes = 24;  ///< The zip64 field, and the head of the padding field.
 constexpr int64_t kDataAlignment = 64;
+
+// A CRC-32 of data that arrives in any order is `crc32_of_zeros` of the whole length, XORed with
+// the term of each part.
+
+/// zlib inverts the remainder on the way in and out, so starting from this starts from zero.
+constexpr std::uint32_t kAllOnes = 0xffffffff;
+
+std::uint32_t followed_by_zeros(std::uint32_t remainder, int64_t bytes) {
+  return crc32_combine(remainder, 0, bytes);
+}
+
+std::uint32_t crc32_of_zeros(int64_t bytes) { return ~followed_by_zeros(kAllOnes, bytes); }
+
+std::uint32_t crc32_term(const void* data, int64_t bytes, int64_t bytes_after) {
+  if (bytes == 0) return 0;  // To zlib, a null `data` asks for the initial value.
+  const std::uint32_t inverted = crc32_z(kAllOnes, static_cast<const Bytef*>(data), bytes);
+  return followed_by_zeros(~inverted, bytes_after);
+}
 
 std::string end_records(std::size_t records, int64_t directory_offset, int64_t directory_bytes) {
   return "PK\6\6" +
@@ -50,7 +67,7 @@ TorchArchive::Record& TorchArchive::add_record(const std::string& name, int64_t 
   record.size = size;
   record.header_offset = end_;
   record.data_offset = round_up(
-      end_ + kLocalFixedBytes + std::ssize(record.name) + kLocalExtraBytes, kDataAlignment);
+      end_ + kLocalHeaderBytes + std::ssize(record.name) + kLocalExtraBytes, kDataAlignment);
   record.crc = crc32_of_zeros(size);
   end_ = record.data_offset + size;
   return record;
@@ -58,7 +75,7 @@ TorchArchive::Record& TorchArchive::add_record(const std::string& name, int64_t 
 
 void TorchArchive::add_text(const std::string& name, std::string text) {
   Record& record = add_record(name, std::ssize(text));
-  record.crc ^= crc32_term(reinterpret_cast<const std::byte*>(text.data()), record.size, 0);
+  record.crc ^= crc32_term(text.data(), record.size, 0);
   record.text = std::move(text);
 }
 
@@ -81,7 +98,7 @@ std::string TorchArchive::shared_header_fields(const Record& record) {
 
 std::string TorchArchive::local_header(const Record& record) {
   const int64_t extra =
-      record.data_offset - record.header_offset - kLocalFixedBytes - std::ssize(record.name);
+      record.data_offset - record.header_offset - kLocalHeaderBytes - std::ssize(record.name);
   const int64_t padding = extra - kLocalExtraBytes;
   return "PK\3\4" + shared_header_fields(record) + packed({{2, extra}}) + record.name +
          packed({{2, 1}, {2, 16}, {8, record.size}, {8, record.size}}) + "FB" +

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "core/text.h"
-#include "formats/torch/packed.h"
+#include "formats/torch/state_dict.h"
 
 namespace tpload {
 namespace {
@@ -44,22 +44,6 @@ class PickleMemo {
  private:
   std::map<std::string, std::size_t> slots_;
 };
-
-/// Empty for a dtype that torch saves in an untyped storage.
-std::string_view storage_class_of(DType dtype) {
-  static const std::map<DType, std::string_view> classes{{DType::boolean, "BoolStorage"},
-                                                         {DType::uint8, "ByteStorage"},
-                                                         {DType::int8, "CharStorage"},
-                                                         {DType::int16, "ShortStorage"},
-                                                         {DType::int32, "IntStorage"},
-                                                         {DType::int64, "LongStorage"},
-                                                         {DType::float16, "HalfStorage"},
-                                                         {DType::bfloat16, "BFloat16Storage"},
-                                                         {DType::float32, "FloatStorage"},
-                                                         {DType::float64, "DoubleStorage"},
-                                                         {DType::complex64, "ComplexFloatStorage"}};
-  return classes.contains(dtype) ? classes.at(dtype) : "";
-}
 
 std::string pickled_storage(const View& view, std::size_t key, PickleMemo& memo) {
   const std::string_view storage_class = storage_class_of(view.dtype);

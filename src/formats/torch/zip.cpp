@@ -15,7 +15,6 @@ constexpr std::string_view kDirectoryEntry = "PK\x01\x02";
 constexpr std::string_view kDirectoryEnd = "PK\x05\x06";
 constexpr std::string_view kDirectoryEnd64 = "PK\x06\x06";
 constexpr std::string_view kLocator64 = "PK\x06\x07";
-constexpr int64_t kLocalHeaderBytes = 30;
 constexpr int64_t kDirectoryEndBytes = 22;
 constexpr int64_t kDirectoryEnd64Bytes = 56;
 constexpr std::size_t kLocator64Bytes = 20;

@@ -13,6 +13,8 @@ namespace tpload {
 /// In a 32-bit field, this says that the value is in the zip64 extra field.
 inline constexpr std::uint32_t kSeeZip64 = 0xffffffff;
 
+inline constexpr int64_t kLocalHeaderBytes = 30;  ///< Without the name and the extra fields.
+
 /// Finds where a zip's members lie in the file, which zip libraries do not tell: weights are then
 /// read in place.
 class ZipArchive {
