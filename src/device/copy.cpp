@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "device/cast.h"
-#include "device/copy_loops.h"
 
 namespace tpload {
 namespace {
@@ -13,20 +12,6 @@ template <std::size_t Width>
 void copy_spaced(const std::byte* source, std::byte* target, const CopyAxis& axis) {
   for (int64_t i = 0; i < axis.extent; ++i) {
     std::memcpy(target + i * axis.to_stride, source + i * axis.from_stride, Width);
-  }
-}
-
-void copy_line(const std::byte* source, std::byte* target, const CopyAxis& axis, int64_t element) {
-  if (axis.from_stride == element && axis.to_stride == element) {
-    std::memcpy(target, source, axis.extent * element);
-  } else if (element == 1) {
-    copy_spaced<1>(source, target, axis);
-  } else if (element == 2) {
-    copy_spaced<2>(source, target, axis);
-  } else if (element == 4) {
-    copy_spaced<4>(source, target, axis);
-  } else {
-    copy_spaced<8>(source, target, axis);
   }
 }
 
@@ -92,6 +77,20 @@ bool copy_axis(const CopyLoops& loops, int depth, DType from, const std::byte* s
 }
 
 }  // namespace
+
+void copy_line(const std::byte* source, std::byte* target, const CopyAxis& axis, int64_t element) {
+  if (axis.from_stride == element && axis.to_stride == element) {
+    std::memcpy(target, source, axis.extent * element);
+  } else if (element == 1) {
+    copy_spaced<1>(source, target, axis);
+  } else if (element == 2) {
+    copy_spaced<2>(source, target, axis);
+  } else if (element == 4) {
+    copy_spaced<4>(source, target, axis);
+  } else {
+    copy_spaced<8>(source, target, axis);
+  }
+}
 
 bool copy_elements(const Memory& from, const Memory& to) {
   if (from.view.box.elements() == 0) return true;

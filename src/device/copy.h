@@ -3,9 +3,12 @@
 #include <string>
 
 #include "core/errors.h"
-#include "core/view.h"
+#include "device/copy_loops.h"
 
 namespace tpload {
+
+/// Copies elements of this width along one axis of host memory.
+void copy_line(const std::byte* source, std::byte* target, const CopyAxis& axis, int64_t element);
 
 /// Copies between two views of host memory, of equal shape, casting if their dtypes differ. False
 /// if a finite value became infinite.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/text.h"
+#include "device/copy.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -140,27 +141,18 @@ std::vector<KeyedAxis> keyed_axes(const View& memory, const View& positions) {
   return axes;
 }
 
-template <int64_t Width>
-Digest digest_spaced(const std::byte* data, const KeyedAxis& axis, int64_t position) {
-  constexpr int64_t kGathered = kBlockBytes / Width;
-  std::array<std::byte, kBlockBytes> packed;
-  Digest sum = 0;
-  for (int64_t done = 0; done < axis.extent; done += kGathered) {
-    const int64_t count = std::min(kGathered, axis.extent - done);
-    for (int64_t i = 0; i < count; ++i)
-      std::memcpy(packed.data() + i * Width, data + (done + i) * axis.memory_stride, Width);
-    sum += digest_bytes(packed.data(), count * Width, position + done * Width);
-  }
-  return sum;
-}
-
 Digest digest_line(const std::byte* data, const KeyedAxis& axis, int64_t position) {
   const int64_t element = axis.position_stride;
   if (axis.memory_stride == element) return digest_bytes(data, axis.extent * element, position);
-  if (element == 1) return digest_spaced<1>(data, axis, position);
-  if (element == 2) return digest_spaced<2>(data, axis, position);
-  if (element == 4) return digest_spaced<4>(data, axis, position);
-  return digest_spaced<8>(data, axis, position);
+  std::array<std::byte, kBlockBytes> gathered;
+  const int64_t most = kBlockBytes / element;
+  Digest sum = 0;
+  for (int64_t done = 0; done < axis.extent; done += most) {
+    const CopyAxis part{std::min(most, axis.extent - done), axis.memory_stride, element};
+    copy_line(data + done * axis.memory_stride, gathered.data(), part, element);
+    sum += digest_bytes(gathered.data(), part.extent * element, position + done * element);
+  }
+  return sum;
 }
 
 Digest digest_axes(std::span<const KeyedAxis> axes, const std::byte* data, int64_t position) {
