@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "core/json_text.h"
+#include "core/lists.h"
 
 namespace tpload {
 namespace {
@@ -177,9 +178,7 @@ std::string JsonField<Value>::text() const {
 
 template <class Value>
 std::vector<std::string> JsonField<Value>::texts() const {
-  std::vector<std::string> all;
-  for (const JsonField& item : items()) all.push_back(item.text());
-  return all;
+  return transformed(items(), &JsonField::text);
 }
 
 template <class Value>

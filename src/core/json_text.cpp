@@ -3,6 +3,7 @@
 #include <iconv.h>
 
 #include <algorithm>
+#include <iomanip>
 
 #include "core/byte_size.h"
 #include "core/errors.h"
@@ -34,11 +35,6 @@ std::size_t non_finite_length(std::string_view text) {
     if (text.starts_with(word)) return word.size();
   }
   return 0;
-}
-
-void append_escape(std::string& text, unsigned code) {
-  text += "\\u";
-  for (const unsigned shift : {12U, 8U, 4U, 0U}) text += "0123456789abcdef"[code >> shift & 15U];
 }
 
 }  // namespace
@@ -124,7 +120,7 @@ std::string printable_json(std::string text) {
     if (next.code < 0x7f || is_printable(next.code)) {
       safe += rest.substr(0, next.length);
     } else {
-      append_escape(safe, next.code);
+      safe += cat("\\u", std::hex, std::setw(4), std::setfill('0'), next.code);
     }
     rest.remove_prefix(next.length);
   }

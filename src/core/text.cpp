@@ -5,6 +5,7 @@
 #include <cmath>
 #include <iomanip>
 #include <numeric>
+#include <set>
 
 #include "core/utf8.h"
 
@@ -114,17 +115,14 @@ bool natural_less(std::string_view a, std::string_view b) {
 
 std::string suggest(std::string_view word, std::vector<std::string> candidates) {
   constexpr std::size_t kMostShown = 3;
-  std::vector<std::pair<std::size_t, std::string>> ranked;
-  ranked.reserve(candidates.size());
+  std::set<std::pair<std::size_t, std::string>> ranked;
   for (std::string& name : candidates) {
     const std::size_t distance = edit_distance(word.substr(0, 200), name);
-    ranked.emplace_back(distance, std::move(name));
+    ranked.emplace(distance, std::move(name));
   }
-  std::sort(ranked.begin(), ranked.end());
-  ranked.erase(std::unique(ranked.begin(), ranked.end()), ranked.end());
   std::vector<std::string> nearest;
   for (const auto& [distance, name] : ranked) {
-    if (nearest.size() == kMostShown || distance > ranked[0].first + 1) break;
+    if (nearest.size() == kMostShown || distance > ranked.begin()->first + 1) break;
     nearest.push_back(in_quotes(name));
   }
   return nearest.empty() ? "" : cat("; did you mean ", join(nearest, " or "), '?');

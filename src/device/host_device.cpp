@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/lists.h"
 #include "device/copy.h"
 #include "device/host_memory.h"
 
@@ -50,16 +51,13 @@ class HostDevice final : public Device {
   bool is_host() const override { return true; }
 
   std::vector<Allocation> allocate(const std::vector<TensorType>& tensors) override {
-    std::vector<int64_t> sizes;
-    sizes.reserve(tensors.size());
-    for (const TensorType& type : tensors) sizes.push_back(checked_bytes(type.shape, type.dtype));
-    std::vector<Allocation> allocations;
-    allocations.reserve(tensors.size());
-    for (Buffer& block : allocate_host_blocks(sizes)) {
-      std::byte* data = block.get();
-      allocations.push_back({data, std::move(block)});
-    }
-    return allocations;
+    const auto bytes_of = [](const TensorType& type) {
+      return checked_bytes(type.shape, type.dtype);
+    };
+    return transformed(allocate_host_blocks(transformed(tensors, bytes_of)),
+                       [](const Buffer& block) {
+                         return Allocation{block.get(), block};
+                       });
   }
 
   Buffer device_buffer(int64_t bytes) override { return map_host_memory(bytes); }

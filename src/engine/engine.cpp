@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "core/lists.h"
+
 namespace tpload {
 namespace {
 
@@ -67,11 +69,10 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
   PendingPtr direct_reads =
       start_reads(plan_.direct_reads, nullptr, WorkerPool::Priority::background);
   parts_.device.prepare();
-  std::vector<Memory> padding;
-  padding.reserve(plan_.padding.size());
-  for (const auto& [slot, box] : plan_.padding)
-    padding.push_back(targets_[slot].memory.narrowed(box));
-  const PendingPtr zeroing = parts_.device.zero(std::move(padding));
+  const PendingPtr zeroing =
+      parts_.device.zero(transformed(plan_.padding, [&](const Padding& each) {
+        return targets_[each.slot].memory.narrowed(each.box);
+      }));
 
   for (;;) {
     const bool advanced = advance_lanes();
@@ -222,10 +223,9 @@ bool Engine::lands_directly(const Receipt& receipt) const {
 PendingPtr Engine::start_exchange(const Lane& lane) {
   if (lane.round->sends.empty() && lane.round->receives.empty()) return nullptr;
   const auto messages = [](const std::vector<Transfer>& transfers, std::byte* box) {
-    std::vector<Message> all;
-    all.reserve(transfers.size());
-    for (const auto& [peer, offset, bytes] : transfers) all.push_back({peer, box + offset, bytes});
-    return all;
+    return transformed(transfers, [&](const Transfer& each) {
+      return Message{each.peer, box + each.offset, each.bytes};
+    });
   };
   std::vector<Message> receives = messages(lane.round->receives, lane.inbox);
   for (const Receipt& receipt : lane.round->receipts) {

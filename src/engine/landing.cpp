@@ -1,5 +1,6 @@
 #include "engine/landing.h"
 
+#include "core/lists.h"
 #include "schedule/chunks.h"
 
 namespace tpload {
@@ -81,12 +82,9 @@ void Landing::add_upload(const Read& read, int64_t pinned_offset) {
 }
 
 std::vector<Passage> Landing::uploads(std::byte* device, const std::byte* pinned) const {
-  std::vector<Passage> passages;
-  passages.reserve(uploads_.size());
-  for (const Upload& upload : uploads_)
-    passages.push_back(
-        {device + upload.landing, pinned + upload.pinned.begin, upload.pinned.size()});
-  return passages;
+  return transformed(uploads_, [&](const Upload& upload) {
+    return Passage{device + upload.landing, pinned + upload.pinned.begin, upload.pinned.size()};
+  });
 }
 
 }  // namespace tpload

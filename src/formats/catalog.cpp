@@ -25,8 +25,7 @@ void check_apart(std::vector<Box>& boxes) {
   constexpr int64_t kComparisonsPerBox = 512;
   int64_t comparisons_left = kComparisonsPerBox * std::ssize(boxes);
   const int axis = most_divided_axis(boxes);
-  std::sort(boxes.begin(), boxes.end(),
-            [&](const Box& a, const Box& b) { return a.origin[axis] < b.origin[axis]; });
+  std::ranges::sort(boxes, {}, [&](const Box& box) { return box.origin[axis]; });
   for (auto a = boxes.begin(); a != boxes.end(); ++a) {
     for (auto b = a + 1; b != boxes.end() && b->origin[axis] < a->along(axis).end; ++b) {
       if (intersect(*a, *b)) {

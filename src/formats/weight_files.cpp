@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "core/wire.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/torch/torch_save.h"
@@ -107,12 +108,9 @@ std::vector<std::vector<StoredTensor>> read_weight_files(Storage& storage,
                                                          Catalog& catalog) {
   const auto parser = [](const File& file) { return to_wire(read_file_contents(file)); };
   int file = static_cast<int>(catalog.files.size());
-  std::vector<std::vector<StoredTensor>> tensors;
-  tensors.reserve(paths.size());
-  for (const std::string& result : parse_weight_files(storage, paths, catalog, parser)) {
-    tensors.push_back(take_tensors(from_wire<FileContents>(result), file++, catalog));
-  }
-  return tensors;
+  return transformed(parse_weight_files(storage, paths, catalog, parser), [&](const auto& result) {
+    return take_tensors(from_wire<FileContents>(result), file++, catalog);
+  });
 }
 
 std::string name_inside(const std::string& name) {

@@ -83,14 +83,6 @@ WeightSet described_set(const char* key, std::vector<std::string> files,
   return {std::move(files), true, false, read};
 }
 
-void add_training_sets(const Entry& folder, std::vector<WeightSet>& sets) {
-  if (folder.has_file(kMegatronTracker)) {
-    sets.push_back(described_set(kMegatronTracker, {}, read_tracked_step));
-  } else if (auto step = find_training_step(folder)) {
-    sets.push_back(std::move(*step));
-  }
-}
-
 }  // namespace
 
 std::optional<WeightSet> find_training_step(const Entry& folder) {
@@ -133,7 +125,11 @@ std::vector<WeightSet> find_weight_sets(const Entry& folder) {
   }
   add_named(kHuggingFaceNames);
   std::ranges::move(find_rank_sets(folder), std::back_inserter(sets));
-  add_training_sets(folder, sets);
+  if (folder.has_file(kMegatronTracker)) {
+    sets.push_back(described_set(kMegatronTracker, {}, read_tracked_step));
+  } else if (auto step = find_training_step(folder)) {
+    sets.push_back(std::move(*step));
+  }
   add_named(kMistralNames);
 
   std::set<std::string> claimed;

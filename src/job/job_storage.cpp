@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "core/wire.h"
 
 namespace tpload {
@@ -60,8 +61,7 @@ Answers gather_distinct(Job& job, std::string mine) {
   }
   const bool speaks = std::ranges::binary_search(speakers, job.rank());
   std::vector<std::string> by_rank = job.all_gather(speaks ? std::move(mine) : "");
-  answers.texts.reserve(speakers.size());
-  for (const int rank : speakers) answers.texts.push_back(std::move(by_rank[rank]));
+  answers.texts = transformed(speakers, [&](int rank) { return std::move(by_rank[rank]); });
   return answers;
 }
 
@@ -225,10 +225,7 @@ std::vector<Parsed> JobStorage::parse_each(const std::vector<std::string>& paths
 /// On rank 0: each file's first copy counts, once all the others are found to be like it.
 std::string JobStorage::combine_readings(const Survey& found,
                                          const std::vector<std::string>& by_rank) const {
-  std::vector<std::vector<Reading>> readings;
-  readings.reserve(by_rank.size());
-  for (const std::string& bytes : by_rank)
-    readings.push_back(from_wire<std::vector<Reading>>(bytes));
+  auto readings = transformed(by_rank, from_wire<std::vector<Reading>>);
   std::vector<std::size_t> taken(by_rank.size(), 0);
   std::vector<Parsed> all(found.copies.size());
   const auto holder = [&](const FileCopy& copy) { return job_.describe(found.first_rank(copy)); };

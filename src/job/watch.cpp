@@ -1,5 +1,6 @@
 #include "job/watch.h"
 
+#include "core/lists.h"
 #include "core/text.h"
 
 namespace tpload {
@@ -61,9 +62,7 @@ std::string no_progress_text(double timeout, const std::string& phase) {
 
 std::string silent_ranks_text(const std::vector<int>& ranks,
                               const std::vector<std::string>& hosts) {
-  std::vector<std::string> names;
-  names.reserve(ranks.size());
-  for (const int rank : ranks) names.push_back(describe_rank(rank, hosts));
+  const auto names = transformed(ranks, [&](int rank) { return describe_rank(rank, hosts); });
   return cat("no answer from ", join(names, ", ", 4),
              "; check for a stopped process, a hung mount or a cut link, or raise --timeout");
 }

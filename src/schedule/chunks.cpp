@@ -1,5 +1,6 @@
 #include "schedule/chunks.h"
 
+#include "core/lists.h"
 #include "schedule/reader_choice.h"
 
 namespace tpload {
@@ -14,10 +15,7 @@ std::vector<int> in_storage_order(const std::vector<Demand>& demands) {
     if (!pieces.empty()) keyed.emplace_back(pieces[0].file, pieces[0].view.offset, slot);
   }
   std::sort(keyed.begin(), keyed.end());
-  std::vector<int> slots;
-  slots.reserve(keyed.size());
-  for (const auto& key : keyed) slots.push_back(std::get<2>(key));
-  return slots;
+  return transformed(keyed, [](const auto& key) { return std::get<2>(key); });
 }
 
 void find_regions(const Slicing& slicing, const Box& box, std::vector<Region>& regions) {

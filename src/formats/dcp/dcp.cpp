@@ -3,6 +3,7 @@
 #include <map>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "core/wire.h"
 #include "formats/readers.h"
 #include "formats/torch/torch_save.h"
@@ -50,13 +51,10 @@ std::vector<View> chunk_views(const File& file, const std::vector<ChunkOfTensor>
     throw failure("is cut short: ", kDcpMetadata, " needs ", end, " bytes of it, and it has ",
                   file.size(), "; copy or download it again");
   }
-  std::vector<View> views;
-  views.reserve(chunks.size());
-  for (const ChunkOfTensor& each : chunks) {
-    views.push_back(within([&] { return "tensor " + in_quotes(each.tensor->name); },
-                           [&] { return chunk_view(file, *each.tensor, *each.chunk); }));
-  }
-  return views;
+  return transformed(chunks, [&](const ChunkOfTensor& each) {
+    return within([&] { return "tensor " + in_quotes(each.tensor->name); },
+                  [&] { return chunk_view(file, *each.tensor, *each.chunk); });
+  });
 }
 
 }  // namespace
@@ -73,9 +71,8 @@ void read_dcp_tensors(Storage& storage, const std::string& folder, const DcpMeta
       by_file[metadata.files[chunk.record.file]].push_back({&tensor, &chunk});
     }
   }
-  std::vector<std::string> paths;
-  paths.reserve(by_file.size());
-  for (const auto& [name, chunks] : by_file) paths.push_back(path_inside(folder, name));
+  const auto paths =
+      transformed(by_file, [&](const auto& each) { return path_inside(folder, each.first); });
 
   int file = static_cast<int>(catalog.files.size());
   const auto results = parse_weight_files(storage, paths, catalog, [&](const File& data) {

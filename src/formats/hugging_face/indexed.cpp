@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "formats/hugging_face/weight_index.h"
 #include "formats/readers.h"
 #include "formats/series.h"
@@ -87,9 +88,8 @@ void read_indexed(Storage& storage, const std::string& index_name, Catalog& cata
   const WeightIndex index =
       within(printable(index_path), [&] { return parse_weight_index(std::move(text)); });
   const std::vector<std::string> files = files_to_read(storage.look(catalog.folder), index);
-  std::vector<std::string> paths;
-  paths.reserve(files.size());
-  for (const std::string& file : files) paths.push_back(path_join(catalog.folder, file));
+  const auto paths =
+      transformed(files, [&](const auto& file) { return path_join(catalog.folder, file); });
 
   auto contents = read_weight_files(storage, paths, catalog);
   IndexedTensors tensors(index, index_name, catalog);

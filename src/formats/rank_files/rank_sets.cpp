@@ -1,5 +1,6 @@
 #include <array>
 
+#include "core/lists.h"
 #include "formats/readers.h"
 #include "formats/saved/manifest.h"
 #include "formats/series.h"
@@ -43,8 +44,8 @@ WeightSet family_set(const RankFamily& family, const Series& ranks) {
       ranks.names, true, ranks.before == "consolidated.",
       [family, ranks](Storage& storage, Catalog& catalog) {
         ranks.check_complete(catalog.folder, {0, ranks.stated_count().value_or(past_last(ranks))});
-        FilesByRank files;
-        for (const std::string& name : ranks.names) files.push_back({name});
+        const auto files =
+            transformed(ranks.names, [](const auto& name) { return std::vector{name}; });
         catalog.format = family.format;
         catalog.is_diff = family.is_diff;
         read_rank_files(storage, files, catalog);

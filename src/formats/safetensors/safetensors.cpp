@@ -88,13 +88,10 @@ void read_label(BulkValue metadata, std::string& label) {
 
 /// The data must fill the file: anything else means that offsets or bytes were lost.
 void check_data_layout(std::vector<FileTensor>& tensors, int64_t data_start, int64_t file_size) {
-  const auto earlier = [](const FileTensor& a, const FileTensor& b) {
-    return a.view.offset != b.view.offset ? a.view.offset < b.view.offset
-                                          : a.view.bytes() < b.view.bytes();
+  const auto place = [](const FileTensor& each) {
+    return std::pair(each.view.offset, each.view.bytes());
   };
-  if (!std::is_sorted(tensors.begin(), tensors.end(), earlier)) {
-    std::stable_sort(tensors.begin(), tensors.end(), earlier);
-  }
+  if (!std::ranges::is_sorted(tensors, {}, place)) std::ranges::stable_sort(tensors, {}, place);
   std::pmr::monotonic_buffer_resource arena;
   std::pmr::unordered_set<std::string_view> names(tensors.size(), &arena);
   int64_t end = data_start;

@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "core/json.h"
+#include "core/lists.h"
 #include "core/most_ranks.h"
 #include "formats/limits.h"
 
@@ -109,8 +110,7 @@ std::string format_manifest(const Manifest& manifest) {
   Json files = Json::array();
   for (const auto& [name, rank, digest, label] : manifest.files)
     files.push_back({{"name", name}, {"rank", rank}, {"digest", digest}, {"label", label}});
-  Json box_sets = Json::array();
-  for (const auto& boxes : manifest.box_sets) box_sets.push_back(box_set_json(boxes));
+  const Json box_sets = transformed(manifest.box_sets, box_set_json);
   Json tensors = Json::object();
   for (const Manifest::Tensor& tensor : manifest.tensors) {
     append_member(tensors, tensor.name,

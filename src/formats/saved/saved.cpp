@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "core/wire.h"
 #include "formats/readers.h"
 #include "formats/weight_files.h"
@@ -68,9 +69,7 @@ class SavedFolder {
 
  private:
   void read_headers(Storage& storage, const std::vector<Manifest::RankFile>& files) {
-    std::vector<std::string> paths;
-    paths.reserve(files.size());
-    for (const Manifest::RankFile& file : files) paths.push_back(path_of(file.name));
+    const auto paths = transformed(files, [&](const auto& file) { return path_of(file.name); });
     const auto parser = [](const File& file) { return to_wire(read_file_contents(file)); };
     const int first = static_cast<int>(catalog_.files.size());
     const std::vector<std::string> headers = parse_weight_files(storage, paths, catalog_, parser);
@@ -95,10 +94,8 @@ class SavedFolder {
   void check_boxes(const Manifest::Tensor& tensor) {
     checked_bytes(tensor.shape, tensor.dtype);
     if (!tiled_.emplace(tensor.boxes, tensor.shape).second) return;
-    std::vector<Box> boxes;
-    for (const Manifest::SavedBox& saved : manifest_.box_sets[tensor.boxes])
-      boxes.push_back(saved.box);
-    check_tiling(tensor.shape, std::move(boxes));
+    check_tiling(tensor.shape,
+                 transformed(manifest_.box_sets[tensor.boxes], &Manifest::SavedBox::box));
   }
 
   Piece piece(const Manifest::Tensor& tensor, const Manifest::SavedBox& saved, int tp_group,
