@@ -52,8 +52,7 @@ class Engine {
     int track = 0;
     std::byte* pinned = nullptr;  ///< Only for a GPU.
     std::byte* outbox = nullptr;
-    std::byte* inbox =
-        nullptr;  ///< On a GPU the reads land here too, and leave before the exchange.
+    std::byte* inbox = nullptr;  ///< A GPU's reads land here too, and leave before the exchange.
     std::unique_ptr<Copier> copier;
     const Round* round = nullptr;
     bool is_local = false;

@@ -49,7 +49,7 @@ class Dealer {
     const auto deal_window = [&](const View& window) {
       find_regions(*request_.demands[slot].slicing, window.box, regions_);
       if (regions_.empty()) return;
-      Chunk chunk{slot, piece.file, window, 0, regions_, &piece};
+      Chunk chunk{slot, window, 0, regions_, &piece};
       int64_t staged = 0;
       for (const Region& region : regions_) staged += chunk.staged_bytes(region);
       if (staged > 2 * request_.budget.chunk) return cut(slot, piece, window, window.bytes() / 2);
@@ -93,7 +93,7 @@ void for_each_own_chunk(const PlanRequest& request, int rank, const ChunkVisitor
         for_each_window(piece.view.narrowed(cell.box), request.budget.chunk,
                         [&](const View& window) {
                           const Region region{cell.share, window.box};
-                          visit({slot, piece.file, window, rank, {&region, 1}, &piece});
+                          visit({slot, window, rank, {&region, 1}, &piece});
                         });
       }
     }

@@ -19,7 +19,6 @@ struct Region {
 /// budget's `chunk`.
 struct Chunk {
   int slot = 0;
-  int file = 0;
   View view;
   int reader = 0;
   std::span<const Region> regions;

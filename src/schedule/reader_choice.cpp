@@ -19,7 +19,7 @@ int ReaderChoice::choose(const Chunk& chunk) {
   if (!continues_turn(chunk)) {
     // A rank that had to read its own part has no claim on what follows.
     const bool had_rivals = chunk.regions.size() > 1 || chunk.regions[0].share->holders.size() > 1;
-    turn_ = {next_reader(chunk), had_rivals ? chunk.file : -1, chunk.view.offset};
+    turn_ = {next_reader(chunk), had_rivals ? chunk.piece->file : -1, chunk.view.offset};
   }
   seat_load_[mesh_.seat_of(turn_.reader)] += chunk.view.bytes();
   return turn_.reader;
@@ -29,7 +29,7 @@ bool ReaderChoice::continues_turn(const Chunk& chunk) const {
   const auto is_held = [&](const Region& region) {
     return request_.demands[chunk.slot].holder(mesh_, *region.share, turn_.reader) != nullptr;
   };
-  return chunk.file == turn_.file && chunk.piece->terms.empty() &&
+  return chunk.piece->file == turn_.file && chunk.piece->terms.empty() &&
          chunk.view.offset >= turn_.begin &&
          chunk.view.byte_range().end - turn_.begin <= longest_turn_ &&
          std::ranges::any_of(chunk.regions, is_held);

@@ -26,20 +26,20 @@ constexpr std::array<unsigned, 10> kNetworkFileSystems{
     0x01021997 /* 9p */,   0x18031977 /* WekaFS */};
 
 /// Away from the start and the end, where reading the headers has warmed the cache.
-int64_t sample_offset(const OpenFile& file, int sample) {
-  return file.size / (2 * int64_t{kSamples}) * (2 * sample + 1);
+int64_t sample_offset(const File& file, int sample) {
+  return file.size() / (2 * int64_t{kSamples}) * (2 * sample + 1);
 }
 
 /// For a file that we neither own nor may write, mincore calls every page resident.
-bool mincore_tells_the_truth(const OpenFile& file) {
+bool mincore_tells_the_truth(const File& file, int descriptor) {
   struct stat status {};
-  return (fstat(file.descriptor, &status) == 0 && status.st_uid == geteuid()) ||
-         faccessat(AT_FDCWD, file.path.c_str(), W_OK, AT_EACCESS) == 0;
+  return (fstat(descriptor, &status) == 0 && status.st_uid == geteuid()) ||
+         faccessat(AT_FDCWD, file.path().c_str(), W_OK, AT_EACCESS) == 0;
 }
 
-int resident_samples(const OpenFile& file) {
+int resident_samples(const File& file, int descriptor) {
   // The mapping is never touched, so a file that shrinks meanwhile cannot raise SIGBUS.
-  void* mapping = mmap(nullptr, file.size, PROT_READ, MAP_SHARED, file.descriptor, 0);
+  void* mapping = mmap(nullptr, file.size(), PROT_READ, MAP_SHARED, descriptor, 0);
   if (mapping == MAP_FAILED) return 0;
   const int64_t page = sysconf(_SC_PAGESIZE);
   int resident = 0;
@@ -48,12 +48,12 @@ int resident_samples(const OpenFile& file) {
     char* address = static_cast<char*>(mapping) + round_down(sample_offset(file, sample), page);
     if (mincore(address, 1, &state) == 0) resident += state & 1;
   }
-  munmap(mapping, file.size);
+  munmap(mapping, file.size());
   return resident;
 }
 
 /// A read from the page cache takes a few microseconds; one from any disk takes tens.
-bool reads_at_memory_speed(const OpenFile& file) {
+bool reads_at_memory_speed(const File& file, int descriptor) {
   constexpr double kSlowSeconds = 20e-6;
   constexpr int kMostSlow = 4;
   // Probing warms what it reads, so the next load must look elsewhere.
@@ -62,7 +62,7 @@ bool reads_at_memory_speed(const OpenFile& file) {
   for (int sample = 0; sample < kSamples && slow <= kMostSlow; ++sample) {
     char byte = 0;
     const double start = now();
-    const bool read = pread(file.descriptor, &byte, 1, sample_offset(file, sample) - shift) == 1;
+    const bool read = pread(descriptor, &byte, 1, sample_offset(file, sample) - shift) == 1;
     slow += !read || now() - start > kSlowSeconds ? 1 : 0;
   }
   return slow <= kMostSlow;
@@ -70,16 +70,17 @@ bool reads_at_memory_speed(const OpenFile& file) {
 
 }  // namespace
 
-Access probe_access(const OpenFile& file) {
+Access probe_access(const File& file, int descriptor) {
   struct statfs system {};
-  fstatfs(file.descriptor, &system);
+  fstatfs(descriptor, &system);
   const auto is_on = [&](const auto& systems) {
     return std::ranges::count(systems, static_cast<unsigned>(system.f_type)) > 0;
   };
   if (is_on(kNetworkFileSystems)) return Access::buffered;
-  if (is_on(kMemoryFileSystems) || file.size < kMiB) return Access::cached;
-  const bool warm = mincore_tells_the_truth(file) ? resident_samples(file) >= kSamples * 3 / 4
-                                                  : reads_at_memory_speed(file);
+  if (is_on(kMemoryFileSystems) || file.size() < kMiB) return Access::cached;
+  const bool warm = mincore_tells_the_truth(file, descriptor)
+                        ? resident_samples(file, descriptor) >= kSamples * 3 / 4
+                        : reads_at_memory_speed(file, descriptor);
   return warm ? Access::cached : Access::direct;
 }
 

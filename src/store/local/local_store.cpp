@@ -107,7 +107,7 @@ class LocalFile final : public File {
     }
   }
 
-  Access best_access() const override { return probe_access({path(), descriptor_.get(), size()}); }
+  Access best_access() const override { return probe_access(*this, descriptor_.get()); }
 
   void read_into(Range range, std::byte* target) const override {
     if (const int code = read_fully(descriptor_, range, range.end, target))
@@ -140,20 +140,16 @@ class LocalStore final : public Store {
  public:
   Entry list(const std::string& path) const override {
     namespace fs = std::filesystem;
-    Entry entry;
     std::error_code error;
-    const fs::file_status status = fs::status(path, error);
-    if (!error && !fs::is_directory(status)) return {Entry::Kind::file};
-    if (!error) {
-      for (fs::directory_iterator next(path, error), end; !error && next != end;
-           next.increment(error)) {
-        std::error_code dangling;
-        (next->is_directory(dangling) ? entry.folders : entry.files)
-            .push_back(next->path().filename());
-      }
+    if (!fs::is_directory(path, error) && !error) return {Entry::Kind::file};
+    Entry entry{Entry::Kind::folder};
+    for (fs::directory_iterator next(path, error), end; !error && next != end;
+         next.increment(error)) {
+      std::error_code dangling;
+      (next->is_directory(dangling) ? entry.folders : entry.files)
+          .push_back(next->path().filename());
     }
     if (error) return {Entry::Kind::missing, unreachable_cause(path, error.value())};
-    entry.kind = Entry::Kind::folder;
     std::sort(entry.files.begin(), entry.files.end(), natural_less);
     std::sort(entry.folders.begin(), entry.folders.end(), natural_less);
     return entry;
