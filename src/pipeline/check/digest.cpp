@@ -5,7 +5,6 @@
 #include <cstring>
 #include <iomanip>
 #include <span>
-#include <vector>
 
 #include "core/text.h"
 #include "device/copy.h"
@@ -44,16 +43,6 @@ constexpr auto kWordKeys = [] {
 
 constexpr uint64_t block_key(int64_t block) { return split_mix(kBlockWords + block) | 1; }
 
-uint64_t keyed_sum_portably(const std::byte* data, const uint32_t* keys, int64_t words) {
-  uint64_t sum = 0;
-  for (int64_t i = 0; i < words; ++i) {
-    uint32_t word = 0;
-    std::memcpy(&word, data + i * kWordBytes, sizeof word);
-    sum += uint64_t{word} * keys[i];
-  }
-  return sum;
-}
-
 #if defined(__x86_64__)
 constexpr int64_t kVectorWords = 8;
 
@@ -87,7 +76,12 @@ uint64_t keyed_sum(const std::byte* data, const uint32_t* keys, int64_t words) {
     sum = keyed_sum_avx2(data, keys, done);
   }
 #endif
-  return sum + keyed_sum_portably(data + done * kWordBytes, keys + done, words - done);
+  for (; done < words; ++done) {
+    uint32_t word = 0;
+    std::memcpy(&word, data + done * kWordBytes, sizeof word);
+    sum += uint64_t{word} * keys[done];
+  }
+  return sum;
 }
 
 /// For the few bytes that share a word with those of another part.
@@ -110,58 +104,42 @@ uint64_t block_sum(const std::byte* data, int64_t bytes, int64_t at) {
          keyed_sum_of_bytes(data + tail, bytes - tail, at + tail);
 }
 
-/// Strides are in bytes.
-struct KeyedAxis {
-  int64_t extent = 1;
-  int64_t memory_stride = 0;
-  int64_t position_stride = 0;
-};
-
-/// Outermost first, in the order of positions, with neighbours merged where both sides allow it.
-/// Along the last, positions are adjacent.
-std::vector<KeyedAxis> keyed_axes(const View& memory, const View& positions) {
-  const int64_t element = width(memory.dtype);
-  std::vector<KeyedAxis> sorted;
-  for (int axis = 0; axis < memory.box.ndim(); ++axis) {
-    if (memory.box.shape[axis] == 1) continue;
-    sorted.push_back(
-        {memory.box.shape[axis], memory.strides[axis], positions.strides[axis] * element});
-  }
-  std::ranges::sort(sorted, std::greater(), &KeyedAxis::position_stride);
-  std::vector<KeyedAxis> axes;
-  for (KeyedAxis axis : sorted) {
-    if (!axes.empty() && axes.back().memory_stride == axis.memory_stride * axis.extent &&
-        axes.back().position_stride == axis.position_stride * axis.extent) {
-      axis.extent *= axes.back().extent;
-      axes.pop_back();
-    }
-    axes.push_back(axis);
-  }
-  if (axes.empty() || axes.back().position_stride != element) axes.push_back({1, element, element});
-  return axes;
+/// From memory to positions in bytes, in the order of the positions.
+CopyLoops keyed_loops(const View& memory, const View& positions) {
+  std::array<CopyAxis, Dims::kMost> axes;
+  for (int axis = 0; axis < memory.box.ndim(); ++axis)
+    axes[axis] = {memory.box.shape[axis], memory.strides[axis],
+                  positions.strides[axis] * width(memory.dtype)};
+  std::ranges::sort(axes, std::greater(), &CopyAxis::to_stride);
+  CopyLoops loops;
+  for (const CopyAxis& axis : axes) loops.append(axis);
+  return loops;
 }
 
-Digest digest_line(const std::byte* data, const KeyedAxis& axis, int64_t position) {
-  const int64_t element = axis.position_stride;
-  if (axis.memory_stride == element) return digest_bytes(data, axis.extent * element, position);
+/// Along `axis`, positions are adjacent.
+Digest digest_line(const std::byte* data, const CopyAxis& axis, int64_t position) {
+  const int64_t element = axis.to_stride;
+  if (axis.from_stride == element) return digest_bytes(data, axis.extent * element, position);
   std::array<std::byte, kBlockBytes> gathered;
   const int64_t most = kBlockBytes / element;
   Digest sum = 0;
   for (int64_t done = 0; done < axis.extent; done += most) {
-    const CopyAxis part{std::min(most, axis.extent - done), axis.memory_stride, element};
-    copy_line(data + done * axis.memory_stride, gathered.data(), part, element);
+    const CopyAxis part{std::min(most, axis.extent - done), axis.from_stride, element};
+    copy_line(data + done * axis.from_stride, gathered.data(), part, element);
     sum += digest_bytes(gathered.data(), part.extent * element, position + done * element);
   }
   return sum;
 }
 
-Digest digest_axes(std::span<const KeyedAxis> axes, const std::byte* data, int64_t position) {
-  const KeyedAxis& axis = axes.front();
-  if (axes.size() == 1) return digest_line(data, axis, position);
+Digest digest_axes(std::span<const CopyAxis> axes, int64_t element, const std::byte* data,
+                   int64_t position) {
+  if (axes.empty()) return digest_bytes(data, element, position);
+  const CopyAxis& axis = axes.front();
+  if (axes.size() == 1 && axis.to_stride == element) return digest_line(data, axis, position);
   Digest sum = 0;
   for (int64_t i = 0; i < axis.extent; ++i) {
-    sum += digest_axes(axes.subspan(1), data + i * axis.memory_stride,
-                       position + i * axis.position_stride);
+    sum += digest_axes(axes.subspan(1), element, data + i * axis.from_stride,
+                       position + i * axis.to_stride);
   }
   return sum;
 }
@@ -185,8 +163,10 @@ Digest digest_bytes(std::string_view text, int64_t position) {
 
 Digest digest_elements(const Memory& memory, const View& positions) {
   if (memory.view.box.elements() == 0) return 0;
-  return digest_axes(keyed_axes(memory.view, positions), memory.data(),
-                     positions.offset * width(memory.view.dtype));
+  const int64_t element = width(memory.view.dtype);
+  const CopyLoops loops = keyed_loops(memory.view, positions);
+  return digest_axes(std::span(loops.axes).first(loops.count), element, memory.data(),
+                     positions.offset * element);
 }
 
 Digest digest_box(const Memory& memory, const Dims& whole_shape) {
