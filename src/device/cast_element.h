@@ -4,10 +4,16 @@
 #include <type_traits>
 
 #include "core/dtype.h"
-#include "device/host_and_gpu.h"
 
 // One value's cast, to the bits of `torch.Tensor.to`. It leaves nothing to a processor's own
 // habits, not even a NaN's payload, so a GPU and the host give the same.
+
+// Marks a function that the GPU's kernel and the host both run.
+#ifdef __CUDACC__
+#define TPLOAD_HOST_AND_GPU __host__ __device__
+#else
+#define TPLOAD_HOST_AND_GPU
+#endif
 
 namespace tpload {
 

@@ -81,4 +81,7 @@ class Channel {
   std::vector<MPI_Status> statuses_;
 };
 
+/// Moves weights in host memory. It stays usable after `finish`, but not after `abandon`.
+std::unique_ptr<Transport> make_mpi_transport(std::shared_ptr<Channel> channel);
+
 }  // namespace tpload

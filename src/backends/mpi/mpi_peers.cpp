@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "backends/mpi/channel.h"
-#include "backends/mpi/mpi_transport.h"
 #include "core/errors.h"
 
 namespace tpload {
@@ -41,7 +40,7 @@ class MpiPeers final : public Peers {
       : turn_(std::move(turn)),
         letters_(turn_->communicator(), timeout_seconds),
         weights_(std::make_shared<Channel>(letters_.communicator(), timeout_seconds)),
-        transport_(weights_),
+        transport_(make_mpi_transport(weights_)),
         letter_part_bytes_(letter_part_bytes) {
     check_mpi(MPI_Comm_rank(letters_.communicator(), &rank_), "MPI_Comm_rank");
     check_mpi(MPI_Comm_size(letters_.communicator(), &size_), "MPI_Comm_size");
@@ -75,7 +74,7 @@ class MpiPeers final : public Peers {
     return std::nullopt;
   }
 
-  Transport& transport() override { return transport_; }
+  Transport& transport() override { return *transport_; }
 
   void require_no_overlap() const override { turn_->require_no_overlap(); }
 
@@ -89,7 +88,7 @@ class MpiPeers final : public Peers {
   std::unique_ptr<Turn> turn_;
   Channel letters_;
   std::shared_ptr<Channel> weights_;
-  MpiTransport transport_;
+  std::unique_ptr<Transport> transport_;
   int64_t letter_part_bytes_;
   int rank_ = 0;
   int size_ = 0;

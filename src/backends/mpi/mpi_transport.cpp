@@ -1,5 +1,6 @@
-#include "backends/mpi/mpi_transport.h"
+#include <utility>
 
+#include "backends/mpi/channel.h"
 #include "core/clock.h"
 
 namespace tpload {
@@ -24,13 +25,33 @@ bool drive_until_idle(Channel& channel, const Batch& batch) {
   return batch.unfinished == 0;
 }
 
+class MpiTransport final : public Transport {
+ public:
+  explicit MpiTransport(std::shared_ptr<Channel> channel) : channel_(std::move(channel)) {}
+
+  std::string name() const override { return "mpi"; }
+
+  PendingPtr exchange(std::vector<Message> sends, std::vector<Message> receives) override {
+    auto batch = std::make_shared<Batch>();
+    for (const Message& message : receives) channel_->receive(message, kWeightsTag, batch);
+    for (const Message& message : sends) channel_->send(message, kWeightsTag, batch);
+    return pending_until(
+        [channel = channel_, batch] { return drive_until_idle(*channel, *batch); });
+  }
+
+  /// The connections belong to the Peers, and last until those are closed.
+  void finish() override {}
+
+  bool abandon() noexcept override { return Channel::close({channel_.get()}); }
+
+ private:
+  std::shared_ptr<Channel> channel_;
+};
+
 }  // namespace
 
-PendingPtr MpiTransport::exchange(std::vector<Message> sends, std::vector<Message> receives) {
-  auto batch = std::make_shared<Batch>();
-  for (const Message& message : receives) channel_->receive(message, kWeightsTag, batch);
-  for (const Message& message : sends) channel_->send(message, kWeightsTag, batch);
-  return pending_until([channel = channel_, batch] { return drive_until_idle(*channel, *batch); });
+std::unique_ptr<Transport> make_mpi_transport(std::shared_ptr<Channel> channel) {
+  return std::make_unique<MpiTransport>(std::move(channel));
 }
 
 }  // namespace tpload

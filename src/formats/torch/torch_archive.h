@@ -3,10 +3,19 @@
 #include <atomic>
 #include <deque>
 
-#include "formats/torch/torch_pickle.h"
+#include "formats/file_contents.h"
 #include "store/local/output_file.h"
 
 namespace tpload {
+
+/// A further name for one of a file's tensors, which then share a storage.
+struct Alias {
+  std::string name;
+  std::size_t tensor = 0;
+};
+
+/// The data.pkl that `torch.save` writes for a flat dict. A tensor's storage has its index as key.
+std::string pickled_dict(const std::vector<FileTensor>& tensors, const std::vector<Alias>& aliases);
 
 /// The zip that `torch.save` makes of a flat dict of tensors, around data that the caller writes.
 class TorchArchive {

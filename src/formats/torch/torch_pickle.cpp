@@ -1,9 +1,8 @@
-#include "formats/torch/torch_pickle.h"
-
 #include <map>
 
 #include "core/text.h"
 #include "formats/torch/state_dict.h"
+#include "formats/torch/torch_archive.h"
 
 namespace tpload {
 namespace {

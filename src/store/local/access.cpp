@@ -1,5 +1,3 @@
-#include "store/local/access.h"
-
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -10,6 +8,7 @@
 #include <array>
 
 #include "core/clock.h"
+#include "store/local/local_store.h"
 
 namespace tpload {
 namespace {

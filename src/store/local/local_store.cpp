@@ -10,7 +10,6 @@
 #include <thread>
 
 #include "core/errors.h"
-#include "store/local/access.h"
 #include "store/local/descriptor.h"
 #include "store/local/open_file_limit.h"
 
