@@ -1,7 +1,5 @@
 #include "core/timeline.h"
 
-#include <algorithm>
-
 namespace tpload {
 
 std::map<std::string, double> Timeline::seconds_by_phase() const {

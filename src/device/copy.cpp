@@ -1,6 +1,5 @@
 #include "device/copy.h"
 
-#include <array>
 #include <cstring>
 
 #include "device/cast.h"

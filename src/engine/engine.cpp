@@ -1,7 +1,5 @@
 #include "engine/engine.h"
 
-#include <array>
-
 #include "core/lists.h"
 
 namespace tpload {

@@ -2,7 +2,6 @@
 
 #include "core/json_text.h"
 #include "formats/hugging_face/weight_index.h"
-#include "formats/limits.h"
 #include "formats/saved/manifest.h"
 
 namespace tpload {

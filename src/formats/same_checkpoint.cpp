@@ -1,6 +1,5 @@
 #include "formats/same_checkpoint.h"
 
-#include <algorithm>
 #include <set>
 
 #include "core/errors.h"

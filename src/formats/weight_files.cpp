@@ -1,9 +1,7 @@
 #include "formats/weight_files.h"
 
-#include <algorithm>
 #include <unordered_set>
 
-#include "core/errors.h"
 #include "core/lists.h"
 #include "core/wire.h"
 #include "formats/safetensors/safetensors.h"

@@ -1,12 +1,10 @@
 #include "formats/weight_sets.h"
 
-#include <array>
 #include <set>
 
 #include "core/errors.h"
 #include "formats/readers.h"
 #include "formats/saved/manifest.h"
-#include "formats/series.h"
 
 namespace tpload {
 namespace {

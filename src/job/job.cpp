@@ -1,12 +1,8 @@
 #include "job/job.h"
 
-#include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <thread>
-#include <utility>
 
-#include "core/clock.h"
 #include "core/errors.h"
 #include "core/wire.h"
 #include "job/launcher.h"

@@ -1,6 +1,5 @@
 #include "schedule/plan.h"
 
-#include <map>
 #include <utility>
 
 #include "schedule/rounds.h"

@@ -1,8 +1,5 @@
 #include "backends/cuda/cuda_copier.h"
 
-#include <algorithm>
-#include <cstdint>
-
 #include "backends/cuda/copy_launch.h"
 #include "core/errors.h"
 #include "device/cast.h"

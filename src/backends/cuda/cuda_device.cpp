@@ -1,7 +1,5 @@
 #include "backends/cuda/cuda_device.h"
 
-#include <utility>
-
 #include "backends/cuda/cuda_copier.h"
 #include "backends/cuda/gpu_memory.h"
 #include "core/errors.h"

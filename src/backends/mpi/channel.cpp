@@ -4,7 +4,6 @@
 #include <array>
 #include <atomic>
 #include <mutex>
-#include <utility>
 
 #include "core/errors.h"
 #include "core/poll_until.h"

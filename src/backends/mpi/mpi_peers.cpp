@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 #include <map>
-#include <utility>
 
 #include "backends/mpi/channel.h"
 #include "core/errors.h"

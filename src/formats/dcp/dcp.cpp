@@ -1,7 +1,5 @@
 #include "formats/dcp/dcp.h"
 
-#include <map>
-
 #include "core/errors.h"
 #include "core/lists.h"
 #include "core/wire.h"

@@ -7,7 +7,6 @@
 
 #include "core/bulk_json.h"
 #include "core/byte_size.h"
-#include "core/errors.h"
 #include "core/json.h"
 #include "core/json_text.h"
 

@@ -1,6 +1,5 @@
 #include "formats/saved/saved.h"
 
-#include <map>
 #include <set>
 #include <unordered_map>
 

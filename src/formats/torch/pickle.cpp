@@ -1,6 +1,5 @@
 #include "formats/torch/pickle.h"
 
-#include <array>
 #include <bit>
 
 #include "formats/limits.h"

@@ -1,6 +1,5 @@
 #include "formats/torch/state_dict.h"
 
-#include <array>
 #include <unordered_set>
 
 namespace tpload {

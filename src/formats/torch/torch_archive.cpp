@@ -2,7 +2,6 @@
 
 #include <zlib.h>
 
-#include "core/text.h"
 #include "formats/read_back.h"
 #include "formats/torch/zip.h"
 

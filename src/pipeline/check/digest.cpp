@@ -1,6 +1,5 @@
 #include "pipeline/check/digest.h"
 
-#include <array>
 #include <bit>
 #include <cstring>
 #include <iomanip>

@@ -1,7 +1,6 @@
 #include "store/local/output_file.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <fstream>
 

@@ -1,7 +1,6 @@
 #include "backends/cuda/nccl/communicator.h"
 
 #include <limits>
-#include <utility>
 
 #include "core/errors.h"
 #include "core/poll_until.h"

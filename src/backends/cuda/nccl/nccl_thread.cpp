@@ -1,8 +1,5 @@
 #include "backends/cuda/nccl/nccl_thread.h"
 
-#include <algorithm>
-#include <utility>
-
 #include "core/poll_until.h"
 
 namespace tpload {

@@ -1,7 +1,6 @@
 #include "backends/cuda/nccl/nccl_transport.h"
 
 #include <thread>
-#include <utility>
 
 #include "backends/cuda/nccl/nccl_thread.h"
 #include "core/errors.h"
