@@ -7,8 +7,9 @@
 namespace tpload {
 namespace {
 
+/// `axis` is a copy, since one behind a reference would be read again after every store.
 template <std::size_t Width>
-void copy_spaced(const std::byte* source, std::byte* target, const CopyAxis& axis) {
+void copy_spaced(const std::byte* source, std::byte* target, CopyAxis axis) {
   for (int64_t i = 0; i < axis.extent; ++i) {
     std::memcpy(target + i * axis.to_stride, source + i * axis.from_stride, Width);
   }
