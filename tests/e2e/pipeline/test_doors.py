@@ -123,7 +123,7 @@ def through_a_library(root, *program):
 
 DOORS = {
     "command": through_the_command,
-    "C++": lambda root: through_a_library(root, BUILD / "tests" / "api" / "door"),
+    "C++": lambda root: through_a_library(root, BUILD / "door"),
     "Python": lambda root: through_a_library(root, sys.executable, "-m", "support.python_door"),
 }
 
@@ -139,5 +139,5 @@ def test_every_guard_stands_behind_the_door(root, door):
     ]
     assert not wrong, "\n".join(wrong)
     assert {path: path.read_bytes() for path in before} == before
-    saved = {path.parent.name for path in root.glob("out/*/*")}
+    saved = {path.parent.name for path in root.glob("out/**/*.safetensors")}
     assert saved == {"nothing wrong", "a cast of a whole source"}
