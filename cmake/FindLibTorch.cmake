@@ -71,7 +71,8 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
   target_include_directories(LibTorch::LibTorch SYSTEM INTERFACE
     "${LibTorch_INCLUDE_DIR}" "${LibTorch_INCLUDE_DIR}/torch/csrc/api/include")
   # No symbol of libtorch.so is ever used, but loading it is what registers the CUDA kernels.
+  # libstdc++ comes first, since torch 2.11 exports a std::filesystem::remove_all that crashes.
   target_link_libraries(LibTorch::LibTorch INTERFACE
-    -Wl,--push-state,--no-as-needed "${LibTorch_LIBRARY}" -Wl,--pop-state
+    -Wl,--push-state,--no-as-needed,-lstdc++ "${LibTorch_LIBRARY}" -Wl,--pop-state
     "${LibTorch_LIBRARY_DIR}/libtorch_cpu.so" "${LibTorch_LIBRARY_DIR}/libc10.so")
 endif()
