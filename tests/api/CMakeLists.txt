@@ -17,7 +17,8 @@ if(TARGET tpload_cuda_objects)
   target_link_libraries(api_stand_in_tests PRIVATE tpload_mpi_test_main)
   add_mpi_test(api_stand_in api_stand_in_tests 3)
   set_property(TEST api_stand_in APPEND PROPERTY ENVIRONMENT
-    "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/stand_in" "CUDA_VISIBLE_DEVICES=0,1,2,3,4,5")
+    "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/stand_in" "CUDA_VISIBLE_DEVICES=0,1,2,3,4,5"
+    "TPLOAD_STAND_IN_GPUS=8")
 endif()
 
 # tests/e2e runs these. Linting the README's few lines would cost a parse of LibTorch's headers.

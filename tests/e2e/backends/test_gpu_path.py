@@ -195,7 +195,7 @@ def test_a_load_follows_the_work_on_the_current_stream(folder):
 def test_record_stream_holds_a_loaded_tensors_memory_back(folder):
     devices.gpu()
     write_safetensors(folder, random_tensors({"weight": (2048, 2048)}, torch.float32))
-    tensor = tpload.load(folder, device="cuda:0").pop("weight")
+    tensor = tpload.load(folder, device="cuda:0")["weight"]
     address, other = tensor.data_ptr(), torch.cuda.Stream(0)
     with torch.cuda.stream(other):
         torch.cuda._sleep(4 * 10**9)
