@@ -39,6 +39,11 @@ def pack(folder: Path, python: str) -> int:
     return size
 
 
+def shared_libraries_among(needs: str) -> list[str]:
+    """A -dev package's shared library is in one that it needs at exactly its own version."""
+    return re.findall(r"([\w.+-]+) \(= ", needs)
+
+
 def _output(*command: str | Path, cwd: Path | None = None, remedy: str = "") -> str:
     ended = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if ended.returncode != 0:
@@ -51,9 +56,8 @@ def _pack_libraries(packages: list[str], scratch: Path, archive: Path) -> None:
         _output("apt-get", "download", *names, cwd=scratch, remedy="; try apt-get update")
 
     download(packages)
-    # A -dev package's shared library is in one that it needs at exactly its own version.
     needs = "".join(_output("dpkg-deb", "-f", deb, "Depends") for deb in scratch.glob("*.deb"))
-    download([*packages, *re.findall(r"([\w.+-]+) \(= ", needs)])
+    download([*packages, *shared_libraries_among(needs)])
     root = scratch / "root"
     for deb in scratch.glob("*.deb"):
         _output("dpkg-deb", "-x", deb, root)

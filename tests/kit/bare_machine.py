@@ -13,8 +13,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
 from kit.contents import Contents
+from kit.pack import shared_libraries_among
 
 ALSO_ABSENT = ["apt", "ccache", "libopenmpi-dev", "libopenmpi3", "libopenmpi3t64", "openmpi-bin"]
+NEEDED_BY_THE_COMPILER = {"zlib1g"}
 INSIDE = """set -e
 ip link set lo up
 mount -t overlay overlay -o "ro,lowerdir=$0:/usr" /usr
@@ -22,9 +24,20 @@ exec unshare --map-user=1000 --map-group=1000 "$@"
 """
 
 
-def files_of(packages):
+def dpkg_query(*words):
     # A package that is not installed has nothing to hide.
-    listed = subprocess.run(["dpkg-query", "-L", *packages], capture_output=True, text=True).stdout
+    return subprocess.run(["dpkg-query", *words], capture_output=True, text=True).stdout
+
+
+def absent_packages():
+    """With their shared libraries, or a wrong run path would go unnoticed."""
+    packages = Contents.wanted().debian
+    libraries = shared_libraries_among(dpkg_query("-W", "-f", "${Depends}\\n", *packages))
+    return sorted({*packages, *libraries, *ALSO_ABSENT} - NEEDED_BY_THE_COMPILER)
+
+
+def files_of(packages):
+    listed = dpkg_query("-L", *packages)
     paths = [Path(line) for line in listed.splitlines() if line.startswith("/")]
     real = {path.parent.resolve() / path.name for path in paths if not path.is_dir()}
     return [path for path in real if path.is_relative_to("/usr")]
@@ -33,7 +46,7 @@ def files_of(packages):
 def main(command):
     with tempfile.TemporaryDirectory() as layer:
         Path(layer).chmod(0o755)
-        for path in files_of([*Contents.wanted().debian, *ALSO_ABSENT]):
+        for path in files_of(absent_packages()):
             whiteout = layer / path.relative_to("/usr")
             whiteout.parent.mkdir(parents=True, exist_ok=True)
             os.mknod(whiteout, stat.S_IFCHR)
