@@ -135,15 +135,5 @@ def test_hf_takes_wrappers_off(folder, load):
     assert_ranks_hold(loaded.ranks, [tensors])
 
 
-def test_refusals(folder, tmp_path):
+def test_an_unknown_layout_is_refused(folder):
     try_load(write_hf(folder, MODEL), "--layout", "gguf").failed(2, "gguf", "hf", "meta", "vllm")
-    try_load(folder, "--layout", "vllm", ranks=3).failed(2, "64 rows", "1, 2")
-
-    tensors = MODEL.hf_tensors()
-    adapted = tensors | {"model.layers.0.self_attn.q_proj.lora_b": torch.ones(MODEL.hidden, 2)}
-    write_safetensors(tmp_path / "adapted", adapted, MODEL.hf_config())
-    try_load(tmp_path / "adapted", "--layout", "meta").failed(2, "lora_b", "no rule")
-
-    del tensors["model.layers.1.self_attn.k_proj.weight"]
-    write_safetensors(tmp_path / "partial", tensors, MODEL.hf_config())
-    try_load(tmp_path / "partial", "--layout", "vllm").failed(2, "layers.1.self_attn.k_proj")

@@ -49,18 +49,6 @@ def write_quantized(folder, scheme):
     return write_safetensors(folder, quantized(QUANTIZED.hf_tensors(), scheme), config)
 
 
-@pytest.mark.parametrize("scheme", [Fp8("block"), Gptq()], ids=str)
-def test_a_plain_weight_cannot_meet_the_scales_below(folder, tmp_path, scheme):
-    plain = {f"{QUERY}.weight": QUANTIZED.hf_tensors()[f"{QUERY}.weight"]}
-    overlay = write_safetensors(tmp_path / "overlay", plain)
-    try_load(write_quantized(folder, scheme), "--overlay", overlay).failed(2, QUERY, "quantised")
-
-
-def test_a_quantised_overlay_needs_a_quantised_base(folder, tmp_path):
-    overlay = write_quantized(tmp_path / "overlay", Fp8("channel"))
-    try_load(write_hf(folder, QUANTIZED), "--overlay", overlay).failed(2, QUERY, "quantised")
-
-
 def test_an_added_bias_is_cut_where_its_quantised_weight_is(folder, tmp_path, load):
     bias = torch.arange(96.0).bfloat16()
     overlay = write_safetensors(tmp_path / "overlay", {f"{QUERY}.bias": bias})

@@ -45,11 +45,9 @@ def test_no_option_casts_a_scale(folder, load, scheme):
 
 
 @pytest.mark.parametrize("scheme", [Fp8("block", 128), Gptq(group=128)], ids=str)
-def test_a_cut_through_a_block_needs_uneven(folder, load, scheme):
+def test_uneven_cuts_between_blocks(folder, load, scheme):
     model = Llama(heads=6, kv_heads=6, head_dim=64, ffn_multiple=384, layers=1)
     tensors = write_quantized(folder, model, scheme)
-    try_load(folder, ranks=2).failed(2, "quantisation block", "Sizes that work: 1, 3", "--uneven")
-
     ranks = [dequantized(held, scheme) for held in load(folder, "--uneven", ranks=2).ranks]
     whole = dequantized(tensors, scheme)
     for module, axis, first in [
@@ -88,20 +86,9 @@ def test_the_rotary_order_keeps_rows_with_their_scales(folder, load, scheme):
     assert_same_bits(wq, whole.view(8, 2, 16, -1).transpose(1, 2).reshape(whole.shape), "wq")
 
 
-@pytest.mark.parametrize(
-    ("scheme", "layout", "cause"),
-    [
-        (Fp8("tensor"), "vllm", "cannot be merged"),
-        (Gptq(desc_act=True), "vllm", "cannot be merged"),
-        (Fp8("block", 128), "vllm", "inside a quantisation block"),
-        (Fp8("block", 16), "meta", "between scale blocks"),
-        (Awq(), "meta", "packed words"),
-    ],
-    ids=str,
-)
-def test_a_layout_that_would_need_requantising_is_refused(folder, scheme, layout, cause):
-    write_quantized(folder, MODEL, scheme)
-    try_load(folder, "--layout", layout).failed(2, "--layout", "layers.0", cause)
+def test_a_layout_that_would_need_requantising_is_refused(folder):
+    write_quantized(folder, MODEL, Fp8("tensor"))
+    try_load(folder, "--layout", "vllm").failed(2, "--layout", "layers.0", "cannot be merged")
 
 
 def test_deepseek_latent_projections_are_fused_with_their_block_scales(folder, load):

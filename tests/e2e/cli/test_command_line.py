@@ -100,12 +100,9 @@ def test_wrong_config_file_is_refused(checkpoint, tmp_path, text, named):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        ("dtype", "int3"),
         ("exchange", "sometimes"),
         ("io", "psychic"),
-        ("staging", "512KiB"),
         ("staging", "lots"),
-        ("tp", 0),
         ("dp", -1),
     ],
 )

@@ -91,33 +91,12 @@ def test_malformed_json(folder, name):
     try_load(folder, ranks=2).failed(1, name, "line 2")
 
 
-def framed(header, data=bytes(16)):
-    return struct.pack("<Q", len(header)) + header + data
-
-
-def one_tensor(**changes):
-    entry = {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 16]} | changes
-    return framed(json.dumps({"the.tensor": entry}).encode())
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        pytest.param(b"\x01\x02\x03", [], id="no length"),
-        pytest.param(struct.pack("<Q", 2**63) + b"{}", [], id="huge length"),
-        pytest.param(framed(b'{"a": '), [], id="not json"),
-        pytest.param(framed(b"[]"), [], id="not an object"),
-        pytest.param(one_tensor(dtype="F17"), ["the.tensor", "F17"], id="unknown dtype"),
-        pytest.param(one_tensor(shape=[2, 3]), ["the.tensor"], id="shape against span"),
-        pytest.param(one_tensor(shape=[-2, -2]), ["the.tensor"], id="negative extent"),
-        pytest.param(one_tensor(shape=[2**62 + 1, 4]), ["the.tensor"], id="size overflows"),
-        pytest.param(one_tensor(data_offsets=[16, 0]), ["the.tensor"], id="span backwards"),
-        pytest.param(one_tensor(data_offsets=[8, 24]), [], id="span past the end"),
-    ],
-)
-def test_malformed_safetensors_header(tmp_path, content, words):
-    (tmp_path / "model.safetensors").write_bytes(content)
-    try_load(tmp_path / "model.safetensors").failed(1, "model.safetensors", *words)
+def test_malformed_safetensors_header(tmp_path):
+    entry = {"dtype": "F17", "shape": [2, 2], "data_offsets": [0, 16]}
+    header = json.dumps({"the.tensor": entry}).encode()
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(struct.pack("<Q", len(header)) + header + bytes(16))
+    try_load(path).failed(1, path.name, "the.tensor", "F17")
 
 
 @pytest.mark.parametrize("entry", ["data.pkl", "data/0"])

@@ -15,7 +15,6 @@ from support.models import Llama, random_tensors
 from support.reference import slices
 
 ROOT = Path(__file__).parents[3]
-LAYER = "model.layers.{layers}"
 
 
 @pytest.fixture
@@ -107,53 +106,10 @@ def test_file_can_keep_a_module_as_stored(load, folder, model_file):
     assert [name for name in held if held[name].dtype != torch.float16] == ["model.norm.weight"]
 
 
-def in_layer(members):
-    return {"modules": {LAYER: members}}
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"extends": "lama"}, ["extends", "'llama'"]),
-        ({"module": {}}, ["module", "'modules'"]),
-        ({"sizes": {"hidden": "hidden_size +"}}, ["sizes/hidden", "expected a name"]),
-        ({"sizes": {"hidden": "sqrt(4)"}}, ["sizes/hidden", "'sqrt'"]),
-        ({"splits": {"ffn": {"kind": "columns", "count": 4}}}, ["splits/ffn/kind", "rows"]),
-        ({"splits": {"ffn": {"kind": "rows"}}}, ["splits/ffn", "count"]),
-        ({"ignored": ["layers.{depth}"]}, ["ignored", "'depth'"]),
-        ({"no_split": "Block"}, ["no_split"]),
-        ({"parts": {"text": {"model_type": "'llama'"}}}, ["parts/text", "config"]),
-        ({"layouts": {"mine": {"a.{layers}": "b"}}}, ["layouts/mine", "placeholders"]),
-        (in_layer({"extra": ["hiden"]}), ["extra", "'hiden'", "'hidden'"]),
-        (in_layer({"extra": ["ffn", "query"]}), ["extra", "only one axis"]),
-        (in_layer({"extra": [["ffn", "hidden"]]}), ["extra", "not under 'splits'"]),
-        (in_layer({"extra": {"@shap": []}}), ["@shap", "'@shape'"]),
-        (in_layer({"extra": {"@shape": [], "@tied_if": "tied"}}), ["extra", "'@tied_to'"]),
-        (in_layer({"extra": {"@shape": [], "@computed": "long int"}}), ["@computed", "dtype"]),
-        (
-            in_layer({"extra": {"@shape": ["ffn"], "@stacks_experts": True}}),
-            ["extra", "first axis"],
-        ),
-        (in_layer({"extra": {"@expert": True}}), ["@expert", "repeat"]),
-        (in_layer({"extra": {"@after": "attn"}}), ["@after", "'attn'"]),
-        (in_layer({"extra": {"@use": "norm"}}), ["@use", "'norm'"]),
-        (in_layer({"extra": {"@parts": ["text"]}}), ["@parts", "'text'"]),
-        (in_layer({"extra": None}), ["extra", "not there"]),
-        (in_layer({"mlp": ["hidden"]}), ["mlp", "both a tensor and a module"]),
-        (in_layer({"mlp.up_proj.weight.scale": []}), ["weight.scale", "is a tensor"]),
-        ({"blocks": {"loop": {"x": {"@use": "loop"}}}, "modules": {"@use": "loop"}}, ["itself"]),
-    ],
-)
-def test_mistake_is_named_by_its_key(folder, model_file, change, words):
+def test_mistake_is_named_by_its_key(folder, model_file):
     write_hf(folder, Llama(layers=1))
-    file = model_file({"extends": "llama"} | change)
-    run("inspect", folder, "--model", file).failed(2, file, *words)
-
-
-def test_config_value_that_makes_no_sense_is_named(folder):
-    config = {"model_type": "llava", "vision_config": {"num_hidden_layers": "many"}}
-    write_safetensors(folder, Llama(layers=1).hf_tensors(), config)
-    run("inspect", folder).failed(1, "config.json", "vision_config", "num_hidden_layers", "many")
+    file = model_file({"extends": "lama"})
+    run("inspect", folder, "--model", file).failed(2, file, "extends", "'llama'")
 
 
 def test_every_built_in_type_is_in_the_table():

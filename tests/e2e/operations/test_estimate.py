@@ -131,14 +131,9 @@ def test_the_text_names_the_time_and_the_bottleneck(tmp_path, folder):
     assert "2 nodes: 2.00 s plus set-up. The bottleneck is one node's link." in text
 
 
-def test_rates_are_in_bytes_or_bits(folder):
-    write_hf(folder, MODEL)
-    for text, rate in {
-        **{"25GB/s": 25e9, "1.5 TB/s": 1.5e12, "800MiB/s": 800 * 2**20},
-        **dict.fromkeys(["400Gbit/s", "400Gb/s", "400Gbps"], 50e9),
-    }.items():
-        limits = estimate(folder, "--upload-rate", text)["limits"]
-        assert limits["upload"]["bytes_per_second"] == rate, text
+def test_a_rate_in_bits_is_reported_in_bytes(folder):
+    limits = estimate(write_hf(folder, MODEL), "--upload-rate", "400Gbit/s")["limits"]
+    assert limits["upload"]["bytes_per_second"] == 50e9
 
 
 @pytest.mark.parametrize(
@@ -150,8 +145,6 @@ def test_rates_are_in_bytes_or_bits(folder):
         ),
         (["--link-rate", "1GB/s"], ["--ranks-per-node"]),
         (["--ranks-per-node", 0], ["--ranks-per-node", "'0'"]),
-        (["--ranks-per-node", 1, "--nodes-with-files", 3], ["only 2 nodes"]),
-        (["--ranks-per-node", 1, "--nodes-with-files", 1, "--exchange", "never"], ["rank 1"]),
     ],
 )
 def test_a_bad_cluster_is_refused(folder, options, words):

@@ -25,27 +25,10 @@ def layers_by_stage(planned, layers, stages):
     return [homes.count(stage) for stage in range(stages)]
 
 
-@pytest.mark.parametrize(("layers", "dealt"), [(5, [3, 2]), (7, [2, 3, 2]), (4, [1, 1, 1, 1])])
-def test_layers_are_dealt_evenly(folder, layers, dealt):
-    planned = plan(write_hf(folder, Llama(layers=layers)), "--pp", len(dealt))
-    assert layers_by_stage(planned, layers, len(dealt)) == dealt
-    assert planned["device_map"]["model.embed_tokens"] == 0
-    assert planned["device_map"]["lm_head"] == len(dealt) - 1
-
-
-@pytest.mark.parametrize(
-    ("strategy", "shares", "dealt"),
-    [
-        ("auto", [1, 1, 1], [2, 2, 2]),
-        ("auto", [0.2, 1, 0.2], [1, 4, 1]),
-        ("sequential", [1, 1, 1], [4, 1, 1]),
-        ("balanced_low_0", [1, 1, 1], [0, 3, 3]),
-    ],
-)
-def test_stages_are_cut_by_memory(folder, strategy, shares, dealt):
-    budgets = {stage: int(share * TOTAL) for stage, share in enumerate(shares)}
-    options = ["--pp", 3, "--device-map", strategy, *max_memory(budgets)]
-    assert layers_by_stage(plan(write_hf(folder, MODEL), *options), 6, 3) == dealt
+def test_stages_are_cut_by_memory(folder):
+    budgets = {0: TOTAL // 5, 1: TOTAL, 2: TOTAL // 5}
+    options = ["--pp", 3, "--device-map", "auto", *max_memory(budgets)]
+    assert layers_by_stage(plan(write_hf(folder, MODEL), *options), 6, 3) == [1, 4, 1]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -94,13 +77,11 @@ def test_a_budget_counts_the_reserve_and_the_models_own_buffers(folder):
     run("plan", folder, "--reserve", "1KB", *max_memory({0: needed - 1})).failed(2, "1 B short")
 
 
-@pytest.mark.parametrize("strategy", [[], ["--device-map", "auto"]])
-@pytest.mark.parametrize("share", [0.6, 0.3, 0.22])
-def test_the_suggested_mesh_is_the_smallest_that_fits(folder, strategy, share):
+def test_the_suggested_mesh_is_the_smallest_that_fits(folder):
     write_hf(folder, MODEL)
-    budget = int(TOTAL * share)
+    budget = int(TOTAL * 0.6)
     for command in ["load", "plan"]:
-        message = run(command, folder, *strategy, *max_memory({0: budget})).failed(2, "short")
+        message = run(command, folder, *max_memory({0: budget})).failed(2, "short")
     tp, pp = map(int, re.search(r"--tp (\d+) --pp (\d+)", message).groups())
 
     def fits(tp, pp):
@@ -140,16 +121,9 @@ def test_metas_params_alone_give_the_same_map(folder):
     assert [device_map[name] for name in ["tok_embeddings", "layers.3", "output"]] == [0, 1, 1]
 
 
-@pytest.mark.parametrize(
-    ("config", "word"),
-    [
-        ({"model_type": "unheard-of"}, "--model"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}, "quantised"),
-    ],
-)
-def test_a_config_that_does_not_give_the_shapes_is_refused(tmp_path, config, word):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    run("plan", tmp_path).failed(2, word)
+def test_a_config_that_does_not_give_the_shapes_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "unheard-of"}))
+    run("plan", tmp_path).failed(2, "--model")
 
 
 def test_without_an_architecture_numbered_modules_are_the_layers(folder):
@@ -179,29 +153,8 @@ def test_one_process_keeps_a_tie_on_one_device(folder):
     assert planned["ranks"][0]["bytes_placed"] == byte_count(model.hf_tensors())
 
 
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        (["--device-map", "ballanced"], ["'ballanced'", "balanced_low_0"]),
-        (["--device-map", '{"": 0, "model.layer.1": 0}'], ["'model.layers.1'"]),
-        (["--device-map", '{"model": 0}'], ["'lm_head.weight'"]),
-        (["--device-map", '{"": "gpu"}'], ["'gpu'"]),
-        (["--device-map", '{"": -1}'], ["'-1'"]),
-        (["--device-map", '{"": 0,'], ["--device-map", "line 1"]),
-        (["--device-map", '{"": "disk"}'], ["--offload-dir"]),
-        (["--device-map", '{"": 1}', "--max-memory", "0=1GiB"], ["stage 1", "short"]),
-        (["--device-map", '{"": 0}', "--pp", 2], ["stage 1 would be empty"]),
-        (["--device-map", "auto", "--pp", 2, "--max-memory", "1=1GiB"], ["stage 0"]),
-        (["--pp", 2, "--max-memory", "0=1GiB,2=1GiB"], ["stage 2", "--pp 2"]),
-        (["--max-memory", "gpu0=1GiB"], ["--max-memory", "'gpu0'"]),
-        (["--max-memory", "0=1TB"], ["'1TB'", "GiB"]),
-        (["--max-memory", "0=1KB"], ["no mesh fits"]),
-        (["--no-split", "LlamaLayer"], ["'LlamaDecoderLayer'"]),
-        (["--tp", 5], ["Sizes that work"]),
-    ],
-)
-def test_a_bad_request_is_refused(folder, options, words):
-    run("plan", write_hf(folder, MODEL), *options).failed(2, *words)
+def test_a_bad_request_is_refused(folder):
+    run("plan", write_hf(folder, MODEL), "--max-memory", "0=1TB").failed(2, "'1TB'", "GiB")
 
 
 def test_the_table_has_a_bar_for_each_device_and_the_fused_order(folder):

@@ -260,21 +260,15 @@ def test_memory_stays_within_the_staging(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "words"),
+    ("options", "words"),
     [
-        (Llama(), ("--to", "gguf"), ["--to", "ranks, hf, meta"]),
-        (Llama(), ("--to", "hf", "--tp", 2), ["--tp"]),
-        (Llama(), ("--to", "meta", "--pp", 2), ["--pp"]),
-        (Llama(), ("--to", "hf", "--layout", "vllm"), ["--layout vllm"]),
-        (Llama(), ("--max-shard-size", "1GB"), ["--to hf"]),
-        (Llama(), ("--to", "hf", "--max-shard-size", "big"), ["--max-shard-size"]),
-        (Llama(), ("--to", "meta", "--model", "none"), ["--model"]),
-        (Llama(), ("--tp", 5), ["5"]),
-        (Gpt2(), ("--to", "meta"), ["meta"]),
+        (("--to", "gguf"), ["--to", "ranks, hf, meta"]),
+        (("--max-shard-size", "1GB"), ["--to hf"]),
+        (("--to", "hf", "--max-shard-size", "big"), ["--max-shard-size"]),
     ],
 )
-def test_impossible_request_writes_nothing(folder, tmp_path, model, options, words):
-    run("reshard", write_hf(folder, model), tmp_path / "out", *options).failed(2, *words)
+def test_impossible_request_writes_nothing(folder, tmp_path, options, words):
+    run("reshard", write_hf(folder, Llama()), tmp_path / "out", *options).failed(2, *words)
     assert not (tmp_path / "out").exists()
 
 

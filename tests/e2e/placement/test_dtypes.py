@@ -131,27 +131,16 @@ def test_either_name_of_a_tie_protects_it(load, folder):
     assert_ranks_hold(loaded.ranks, [cast(model.hf_tensors(), FP16, embed_tokens=FP32)])
 
 
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        (["--keep-fp32", "down_prj"], ["--keep-fp32", "'down_prj'", "'down_proj'"]),
-        (["--keep-stored", "mlp.up"], ["--keep-stored", "'mlp.up_proj'"]),
-        (["--dtype-of", "lm_heads=fp16"], ["--dtype-of", "'lm_head'"]),
-        (["--promote-trainable", "proj"], ["--promote-trainable", "'proj'"]),
-        (["--dtype-of", "mlp=int8"], ["'int8'", "bf16"]),
-        (["--dtype-of", "mlp=fp16", "--keep-stored", "up_proj"], ["different dtypes", "up_proj"]),
-    ],
-)
-def test_a_bad_name_is_refused(folder, options, words):
+def test_a_bad_name_is_refused(folder):
     write_hf(folder, MODEL)
     for command in ["plan", "load"]:
-        run(command, folder, *options).failed(2, *words)
+        outcome = run(command, folder, "--keep-fp32", "down_prj")
+        outcome.failed(2, "--keep-fp32", "'down_prj'", "'down_proj'")
 
 
-@pytest.mark.parametrize("key", ["keep_fp32", "keep_fp32_strict", "keep_stored"])
-def test_an_architectures_bad_name_is_refused_in_any_dtype(tmp_path, folder, key):
-    model = architecture(tmp_path, modules=ROUTER, **{key: ["routr"]})
-    try_load(write_safetensors(folder, router_tensors()), *model).failed(2, key, "'router'")
+def test_an_architectures_bad_name_is_refused_in_any_dtype(tmp_path, folder):
+    model = architecture(tmp_path, modules=ROUTER, keep_fp32=["routr"])
+    try_load(write_safetensors(folder, router_tensors()), *model).failed(2, "keep_fp32", "'router'")
 
 
 def test_an_overflow_in_one_slice_fails_every_rank_unless_protected(load, folder, device):

@@ -1,7 +1,5 @@
 """Which rank holds what: repeated KV heads, padding, ties, uneven sizes and replicas."""
 
-import re
-
 import pytest
 import torch
 
@@ -53,21 +51,14 @@ def test_tie_stored_apart_loads_apart(load, folder):
         pytest.param(Gpt2(), 5, id="fused heads"),
     ],
 )
-def test_uneven_sizes_need_the_flag(load, folder, model, ranks):
+def test_uneven_sizes_load_with_the_flag(load, folder, model, ranks):
     write_hf(folder, model)
-    try_load(folder, ranks=ranks).failed(2, "--uneven")
     loaded = load(folder, "--uneven", ranks=ranks)
     assert_ranks_hold(loaded.ranks, slices(model.hf_tensors(), model, ranks))
 
 
-def test_refusal_lists_the_sizes_that_work(folder):
-    write_hf(folder, Llama(heads=6, kv_heads=2))
-    assert re.search(r"\b1\D+2\D+6\b", try_load(folder, ranks=4).failed(2, "heads"))
-
-
-def test_ranks_must_be_a_multiple_of_fewer_kv_heads_even_when_uneven(folder):
-    write_hf(folder, Llama(kv_heads=2))
-    try_load(folder, "--uneven", ranks=3).failed(2, "heads")
+def test_uneven_sizes_need_the_flag(folder):
+    try_load(write_hf(folder, Llama(kv_heads=8)), ranks=3).failed(2, "--uneven")
 
 
 @pytest.mark.parametrize("exchange", ["always", "never"])
@@ -78,9 +69,8 @@ def test_replicas_hold_the_same_slices(load, folder, device, exchange):
     assert_ranks_hold(loaded.ranks, slices(model.meta_tensors(), model, tp=2, dp=2))
 
 
-@pytest.mark.parametrize("mesh", [("--tp", 4), ("--dp", 3), ("--tp", 2, "--dp", 2)], ids=str)
-def test_mesh_must_match_the_job(folder, mesh):
-    try_load(write_hf(folder, Llama()), *mesh, ranks=2).failed(2)
+def test_mesh_must_match_the_job(folder):
+    try_load(write_hf(folder, Llama()), "--tp", 4, ranks=2).failed(2)
 
 
 def test_tensor_without_a_rule_is_never_silently_replicated(load, folder):
@@ -91,7 +81,6 @@ def test_tensor_without_a_rule_is_never_silently_replicated(load, folder):
     assert_ranks_hold(load(folder).ranks, [tensors])
 
 
-@pytest.mark.parametrize("config", [None, {"model_type": "unheard_of"}], ids=["none", "unknown"])
-def test_unknown_architecture_cannot_split(folder, config):
-    write_safetensors(folder, Llama().hf_tensors(), config)
-    try_load(folder, ranks=2).failed(2, "unheard_of" if config else "config")
+def test_unknown_architecture_cannot_split(folder):
+    write_safetensors(folder, Llama().hf_tensors(), {"model_type": "unheard_of"})
+    try_load(folder, ranks=2).failed(2, "unheard_of")

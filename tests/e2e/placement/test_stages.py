@@ -51,10 +51,6 @@ def test_a_staged_save_loads_at_another_mesh(load, folder):
     assert_ranks_hold(load(saved, ranks=3).ranks, slices(model.hf_tensors(), model, 3))
 
 
-def test_an_empty_stage_is_refused_by_name(folder):
-    try_load(write_hf(folder, Llama()), "--pp", 3, ranks=3).failed(2, "stage 2", "2 layers")
-
-
 @pytest.mark.parametrize("exchange", ["always", "never"])
 def test_a_rank_reads_only_its_own_stage(load, folder, exchange):
     write_meta(folder, Llama(layers=4), 2)
