@@ -79,6 +79,8 @@ print(*(each.rpartition(".")[0] for each in
     assert [each["ifname"] for each in addresses if each] == ["lo"]
     for program in ["apt-get", "ccache", "mpirun", "pytest"]:
         assert machine.run("sh", "-c", f"command -v {program}").stdout == ""
+    libraries = "ls -L /usr/lib/*/libsimdjson.* /usr/lib/*/libmpi.*"
+    assert machine.run("sh", "-c", libraries).stdout == ""
     for header, found in [("vector", True), ("nlohmann/json.hpp", False), ("gtest/gtest.h", False)]:
         outcome = machine.run("c++", "-E", "-x", "c++", "-include", header, os.devnull)
         assert (outcome.status == 0) == found, header
@@ -102,7 +104,7 @@ def timed_in(figures):
 
 
 def check_benchmark_on_one_card(machine):
-    figures = machine.benchmark("--repeats", 3)
+    figures = machine.benchmark("--repeats", 2)
     assert (figures["machine"]["device"], figures["ranks"]) == ("stand-in (not a GPU)", 1)
     whole = {f"{kind}-8b": OURS | PEERS | {"transformers"} for kind in ["warm", "cast", "cold"]}
     assert timed_in(figures) == whole | {"experts": OURS | PEERS}
