@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include "../unit/bulk_json_oracle.h"
+#include "../unit/core/bulk_json_oracle.h"
 #include "core/byte_size.h"
 #include "formats/hugging_face/weight_index.h"
 #include "formats/saved/manifest.h"

@@ -3,6 +3,7 @@
 They are started by torch.multiprocessing, so no launcher numbers their GPUs.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -197,6 +198,20 @@ def a_meta_model_is_made_on_the_gpu_unless_it_cannot_fit(scratch, rank):
     tpload.load_into(model, scratch / "large")
     assert torch.cuda.current_device() == model.large[0].device.index
     assert_ranks_hold([{name: t.detach().cpu() for name, t in model.named_parameters()}], [LARGE])
+
+
+@check
+def a_rank_with_less_room_may_hold_less_of_a_meta_model(scratch, rank):
+    model = torch.nn.Module()
+    shapes = [(1024, 1024)] * (1 if rank == 0 else len(LARGE))
+    model.large = torch.nn.ParameterList(torch.empty(shape, device="meta") for shape in shapes)
+    tpload.disconnect()
+    gc.collect()
+    torch.cuda.empty_cache()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TPLOAD_STAND_IN_MEMORY", str(LARGE_BYTES * (3 if rank == 0 else 8) // 4))
+        tpload.load_into(model, scratch / "large", staging="1MiB", exchange="never")
+    assert_same_bits(model.large[0].detach().cpu(), LARGE["large.0"], "large.0")
 
 
 @check
