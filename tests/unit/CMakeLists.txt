@@ -10,13 +10,17 @@ add_executable(unit_tests
   pipeline/option_values_test.cpp pipeline/threads_test.cpp
   operations/forecast_test.cpp operations/output_folder_test.cpp operations/reshard_test.cpp)
 target_link_libraries(unit_tests PRIVATE tpload_core simdjson::simdjson GTest::gmock GTest::gtest_main)
-add_test(NAME unit COMMAND unit_tests)
-set_tests_properties(unit PROPERTIES TIMEOUT 600)
 
 if(TPLOAD_SANITIZE)
-  # That test would take minutes here, and the small meshes run the same code.
-  set_tests_properties(unit PROPERTIES ENVIRONMENT GTEST_FILTER=-*1024Ranks)
+  # In parts, to use every core. The test of 1,024 ranks would take minutes here, and the small meshes
+  # run the same code.
+  foreach(part RANGE 3)
+    add_test(NAME unit_${part} COMMAND unit_tests --gtest_filter=-*1024Ranks)
+    set_tests_properties(unit_${part} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${part}")
+  endforeach()
 else()
+  add_test(NAME unit COMMAND unit_tests)
+  set_tests_properties(unit PROPERTIES TIMEOUT 600)
   # Optimising these would take longer than running them, except for the simulation of 1,024 ranks.
   target_compile_options(unit_tests PRIVATE -O0)
   set_source_files_properties(schedule/planner_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
