@@ -85,7 +85,8 @@ def test_the_attempt_after_a_death_loads(folder, tmp_path, absent, loads_before)
 @pytest.mark.long
 def test_torchrun_restarts_the_ranks(folder, tmp_path):
     write_hf(folder, MODEL)
-    output_of(*torchrun(2), "--max-restarts", 1, __file__, folder, tmp_path)
+    ranks = [*torchrun(2), "--max-restarts", 1, "-m", "python.test_python_restarts"]
+    output_of(*ranks, folder, tmp_path, cwd=Path(__file__).parents[1])
     assert sorted(path.name for path in tmp_path.glob("loaded-*")) == ["loaded-1-0", "loaded-1-1"]
 
 
