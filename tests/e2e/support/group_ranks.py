@@ -219,8 +219,8 @@ def keys_do_not_pile_up(scratch, rank):
 def a_save_takes_weights_that_only_some_ranks_verified(scratch, rank):
     tpload.save(assert_loads(scratch), scratch / "digested")
     loads = [tpload.load(scratch / "digested", verify=on, **OPTIONS) for on in (False, True)]
-    tpload.save(loads[rank % 2], scratch / "mixed")
-    again = tpload.load(scratch / "mixed", verify=True, **OPTIONS)
+    tpload.save(loads[rank % 2], scratch / "either")
+    again = tpload.load(scratch / "either", verify=True, **OPTIONS)
     assert_ranks_hold([dict(again)], [slices(MODEL.hf_tensors(), MODEL, RANKS)[rank]])
 
 
