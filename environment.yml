@@ -15,10 +15,10 @@ dependencies:
   - simdjson >=3.0
   - libhwy >=1.0
   - cli11 >=2.1
-  - pybind11
-  - setuptools >=70.1
   - xxhash
   - zlib
+  - libcurl >=7.86
+  - pugixml
   - python >=3.10
   - pip
   - pytorch >=2.11

@@ -25,8 +25,12 @@ pip_install() { .venv/bin/python -m pip install --quiet --disable-pip-version-ch
 
 # Prints each package of apt's or pip's that this set-up needs, and its last column.
 dependencies_from() {
-  awk -v from="$1" -v tests="$with_tests" \
-    '$1 == from && ($3 == "build" || tests == "true") { print $2, $4 }' launch/dependencies.txt
+  local uses=(build)
+  if $with_tests; then uses+=(tests); fi
+  # Local loads do without these, so their absence never stops a user without root.
+  if [[ $1 == apt ]] && can_use_apt; then uses+=(remote); fi
+  awk -v from="$1" -v uses="${uses[*]}" \
+    '$1 == from && index(uses, $3) { print $2, $4 }' launch/dependencies.txt
 }
 
 has_header() {
@@ -124,18 +128,31 @@ build() {
   cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 }
 
-# Some formats' own writers. Their dependencies are large and not needed, and without a writer its
-# tests only skip.
+# Some formats' own writers; without one, its tests only skip. The dependencies of the first two are
+# large and not needed.
 install_format_writers() {
   local package
   for package in megatron-core fairscale; do
     pip_install --no-deps --no-build-isolation "$package" || say "going on without $package"
   done
+  pip_install compressed-tensors nvidia-modelopt || say "going on without the quantisers"
+}
+
+# A real S3 server and a client for it, from conda-forge. All checkouts share them.
+install_s3_programs() {
+  local tool folder=${XDG_CACHE_HOME:-$HOME/.cache}/tpload/s3
+  if [[ -x $folder/bin/weed && -x $folder/bin/s5cmd ]]; then return; fi
+  for tool in micromamba mamba conda; do
+    has_program "$tool" || continue
+    say "installing SeaweedFS and s5cmd into $folder"
+    "$tool" create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
+      seaweedfs s5cmd >/dev/null && return
+  done
+  say "going on without an S3 server, which takes micromamba, mamba or conda"
 }
 
 install_own_package() {
   say "installing the tpload package into .venv, with the binaries of build/"
-  rm -rf build-python/lib.*
   TPLOAD_BUILD_DIR=build pip_install --no-deps --no-build-isolation --force-reinstall .
 }
 
@@ -146,6 +163,7 @@ make_venv
 build
 if $with_tests; then
   install_format_writers
+  install_s3_programs
   install_own_package
 fi
 say "ready: build/tpload"

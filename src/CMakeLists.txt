@@ -16,26 +16,20 @@ endfunction()
 # From the ground floor up; .ci/layers.py checks that includes point only down.
 foreach(part core store device system formats model checkpoint placement schedule engine job pipeline
              operations/inspect operations/plan operations/load operations/save operations/verify
-             operations/doctor)
+             operations/doctor operations/transfer)
   add_subdirectory(${part})
 endforeach()
 
-include(EmbedArchitectures)
-embed_architectures(${CMAKE_CURRENT_BINARY_DIR}/builtin.cpp)
+include(EmbedConfigs)
+embed_configs(${CMAKE_CURRENT_BINARY_DIR}/builtin.cpp)
 target_sources(tpload_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/builtin.cpp)
 target_compile_definitions(tpload_core PUBLIC TPLOAD_VERSION="${PROJECT_VERSION}")
-
-# Casts follow the torch that we are built against, and its rounding from fp64 has changed.
-if(LibTorch_VERSION AND LibTorch_VERSION VERSION_LESS 2.16)
-  target_compile_definitions(tpload_core PRIVATE TPLOAD_FP64_ROUNDS_ONCE=false)
-else()
-  target_compile_definitions(tpload_core PRIVATE TPLOAD_FP64_ROUNDS_ONCE=true)
-endif()
 
 if(TPLOAD_WITH_MPI)
   add_subdirectory(backends/mpi)
 endif()
 add_subdirectory(backends/cuda)
+add_subdirectory(backends/http)
 
 add_subdirectory(cli)
 
@@ -45,8 +39,7 @@ if(TPLOAD_WITH_TORCH AND TPLOAD_WITH_MPI)
   target_link_libraries(tpload PUBLIC tpload_core LibTorch::LibTorch MPI::MPI_CXX PRIVATE tpload_mpi)
 endif()
 
-option(TPLOAD_WITH_PYTHON "Build the Python package's extension, if Python's headers are found" ON)
-if(TPLOAD_WITH_TORCH AND TPLOAD_WITH_PYTHON)
+if(TPLOAD_WITH_PYTHON)
   add_subdirectory(python)
 endif()
 

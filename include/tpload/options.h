@@ -41,12 +41,14 @@ struct Options {
   std::string model;  ///< The path of an architecture file, or "none".
   std::string layout = "native";
   std::vector<std::string> overlays;  ///< Checkpoints applied on top, in order.
+  std::vector<std::string> adapters;  ///< PEFT LoRA adapters, merged in order after those.
 
   /// "auto", "balanced", "balanced_low_0", "sequential", the path of a JSON map, or such a map's
   /// own text. If it is empty, layers are dealt evenly over the stages.
   std::string device_map;
-  std::map<std::string, std::int64_t> max_memory;  ///< Bytes, under a stage's number or "cpu".
-  std::int64_t reserve = 0;                        ///< Bytes left free in each stage.
+  /// Bytes, under a stage's number, "cpu", or "*" for every stage that has none of its own.
+  std::map<std::string, std::int64_t> max_memory;
+  std::int64_t reserve = 0;           ///< Bytes left free in each stage.
   std::vector<std::string> no_split;  ///< Module classes; they replace the architecture's own.
   std::string offload_dir;
 

@@ -37,6 +37,9 @@ struct Report {
 
   std::vector<RankReport> ranks;
   std::vector<std::string> warnings;
+
+  /// Whether a transfer took the schedule of an earlier one.
+  bool reused_schedule = false;
 };
 
 /// What `--report` writes.

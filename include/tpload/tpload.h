@@ -16,7 +16,8 @@
 // as the same Error. MPI stays the caller's to start and to end. Without an MPI_Comm, a call is for
 // this process alone, and makes no MPI call.
 //
-// A checkpoint is a folder, a file, an index, or a model id in the local Hugging Face cache.
+// A checkpoint is a folder, a file or an index, by its path or at an address such as "s3://..."; or
+// a model id in the local Hugging Face cache.
 
 namespace tpload {
 
@@ -87,6 +88,39 @@ Report load_into(const Module& module, const std::filesystem::path& checkpoint,
                  const Options& options = {}, Match match = Match::exact) {
   return load_into(tensors_of(module), checkpoint, options, match);
 }
+
+/// What a rank holds in a transfer: nothing, what `load` returned, or whole tensors.
+struct Source {
+  Source() = default;
+  Source(const Weights& weights) : tensors(weights.tensors), origin(weights.origin) {}
+
+  /// With the text of the model's config.json, a target may be a tp slice or in another layout.
+  Source(TensorMap whole, std::string config_json = "")
+      : tensors(std::move(whole)), config(std::move(config_json)) {}
+
+  template <TorchModule Module>
+  Source(const Module& module, std::string config_json = "")
+      : Source(tensors_of(module), std::move(config_json)) {}
+
+  TensorMap tensors;
+  std::shared_ptr<const Origin> origin;
+  std::string config;
+};
+
+/// Fills each rank's target, as `load_into` would, from the sources of all. Either may be empty.
+/// Slices are by a rank's place among those that have a target. An Error's last line says whether
+/// anything was written. A call with the same tensors as an earlier one reuses its schedule.
+Report transfer(const Source& source, const TensorMap& target, const Options& options,
+                MPI_Comm comm, Match match = Match::exact);
+
+template <TorchModule Module>
+Report transfer(const Source& source, const Module& target, const Options& options, MPI_Comm comm,
+                Match match = Match::exact) {
+  return transfer(source, tensors_of(target), options, comm, match);
+}
+
+/// Frees what transfers keep: their schedules, and an NCCL communicator. It is not collective.
+void disconnect();
 
 /// What to do with a folder that already holds something.
 enum class Existing : std::uint8_t { refuse, replace };

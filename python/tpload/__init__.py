@@ -4,8 +4,8 @@ Importing this package does not import torch, so `inspect` and `plan` start at o
 """
 
 from tpload import _native
-from tpload._api import disconnect, inspect, load, load_into, plan, save
-from tpload._errors import Error, RequestError
+from tpload._api import disconnect, from_pretrained, inspect, load, load_into, plan, save, transfer
+from tpload._errors import Error, LoadWarning, RequestError
 from tpload._options import Options
 from tpload._results import Filled, Progress, Weights
 
@@ -13,14 +13,17 @@ __version__ = _native.VERSION
 __all__ = [
     "Error",
     "Filled",
+    "LoadWarning",
     "Options",
     "Progress",
     "RequestError",
     "Weights",
     "disconnect",
+    "from_pretrained",
     "inspect",
     "load",
     "load_into",
     "plan",
     "save",
+    "transfer",
 ]

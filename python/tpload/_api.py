@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
+import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tpload import _native
+from tpload._errors import Error, LoadWarning
 from tpload._job import run_job
 from tpload._options import Options, StrPath, to_settings
 from tpload._results import Filled, Progress, Weights
@@ -30,9 +34,10 @@ def load(
 ) -> Weights:
     """Loads this rank's slices of a checkpoint.
 
-    `checkpoint` is a folder, a file, an index, or a model id in the local Hugging Face cache. The
-    call is collective over `group`: by default torch's default group if there is one, else the
-    ranks of mpirun or srun, else this process. A failure on any rank is raised on all.
+    `checkpoint` is a folder, a file or an index, by its path or at an address such as "s3://...";
+    or a model id in the local Hugging Face cache. The call is collective over `group`: by default
+    torch's default group if there is one, else the ranks of mpirun or srun, else this process. A
+    failure on any rank is raised on all.
     """
     from tpload._slots import take_tensors
 
@@ -41,7 +46,9 @@ def load(
         report = json.loads(loaded.report)
         return Weights(take_tensors(loaded), report, dict(loaded.device_map), loaded.origin)
 
-    return run_job(work, group, options.get("timeout"), on_progress)
+    weights = run_job(work, group, options.get("timeout"), on_progress)
+    _warn(weights.report)
+    return weights
 
 
 def load_into(
@@ -57,17 +64,74 @@ def load_into(
 
     A DTensor gets what its placements say. Any other tensor has the shape of this rank's slice, or
     of the whole. A module's tensors on the meta device are replaced by real ones. If anything is
-    misshapen or, when `strict`, missing or unexpected, the error lists it all and nothing is
+    misshapen or, when `strict`, missing or unexpected, the error lists each kind and nothing is
     written. It is collective, as `load` is.
     """
     from tpload._fill import Filler
 
     def work(job: _native.Job) -> Filler:
         filler = Filler(target, strict, options)
-        filler.load(job, os.fsencode(checkpoint))
+        filler.load(functools.partial(job.fill, os.fsencode(checkpoint)))
         return filler
 
-    return run_job(work, group, options.get("timeout"), on_progress).commit()
+    filled = run_job(work, group, options.get("timeout"), on_progress).commit()
+    _warn(filled.report)
+    return filled
+
+
+def from_pretrained(
+    checkpoint: StrPath,
+    *,
+    model_class: type | None = None,
+    strict: bool | None = None,
+    group: ProcessGroup | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
+    **keywords: Any,
+) -> Any:
+    """What transformers' `from_pretrained` would return, from a checkpoint in any format.
+
+    It takes transformers' keywords and tpload's options. The class is the config's, unless
+    `model_class` names a model or an Auto class. A tensor that the checkpoint lacks is an error if
+    `strict`, which is the default for the config's own class; otherwise it is newly initialised,
+    with a warning. The model's `tpload_report` says how it went. It is collective, as `load` is.
+    """
+    import transformers
+
+    from tpload._transformers import OLDEST, is_supported
+
+    if not is_supported(transformers.__version__):
+        raise Error("from_pretrained needs transformers {}.{} or later; upgrade it".format(*OLDEST))
+    from tpload._pretrained import PretrainedLoad
+
+    work = PretrainedLoad(checkpoint, model_class, strict, keywords).run
+    result, report = run_job(work, group, keywords.get("timeout"), on_progress)
+    _warn(report)
+    return result
+
+
+def transfer(
+    source: Weights | torch.nn.Module | Mapping[str, torch.Tensor] | None,
+    target: torch.nn.Module | Mapping[str, torch.Tensor] | None,
+    *,
+    strict: bool = True,
+    config: Any = None,
+    group: ProcessGroup | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Fills each rank's target, as `load_into` would, from the sources of all. Gives the report.
+
+    In a source, a DTensor and what `load` returned are slices, and any other tensor is whole. An
+    error's last line says whether anything was written. `config` is the model's, if neither side
+    is a transformers model: slices that are no DTensors need it, and so do layouts. It is
+    collective, as `load` is. A repeated call with the same tensors reuses its schedule.
+    """
+    from tpload import _transfer
+
+    session = _transfer.Session(group, options, on_progress)
+    report = _transfer.transfer(session, source, target, config, strict, options)
+    _warn(report)
+    return report
 
 
 def save(
@@ -99,10 +163,13 @@ def save(
 
 @atexit.register
 def disconnect() -> None:
-    """Ends the NCCL communicator that is kept between loads, and frees its GPU memory.
+    """Frees what is kept between calls: the NCCL communicator, with its GPU memory, and the
+    schedules and connections of transfers.
 
-    It is not collective. The next load that exchanges anything connects again.
+    It is not collective. The next call that exchanges anything connects again.
     """
+    if groups := sys.modules.get("tpload._group"):
+        groups.drop_connections()
     _native.disconnect()
 
 
@@ -111,6 +178,7 @@ def plan(checkpoint: StrPath, **options: Unpack[Options]) -> dict[str, Any]:
     planned: dict[str, Any] = json.loads(
         _native.plan(os.fsencode(checkpoint), to_settings(options))
     )
+    _warn(planned)
     return planned
 
 
@@ -120,3 +188,8 @@ def inspect(checkpoint: StrPath, **options: Unpack[Options]) -> dict[str, Any]:
         _native.inspect(os.fsencode(checkpoint), to_settings(options))
     )
     return found
+
+
+def _warn(report: Mapping[str, Any]) -> None:
+    for text in report["warnings"]:
+        warnings.warn(text, LoadWarning, stacklevel=3)

@@ -69,6 +69,16 @@ def region_of(name: str, tensor: torch.Tensor) -> Region | None:
     return Region(tuple(tensor.shape), runs)
 
 
+def cut_out(whole: torch.Tensor, region: Region) -> torch.Tensor:
+    """A copy of that part."""
+    if region.runs == [[]]:
+        return whole.new_empty(0)
+    for axis, runs in enumerate(region.runs):
+        parts = [whole.narrow(axis, run.start, len(run)) for run in runs or [range(0)]]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+    return whole.clone(memory_format=torch.contiguous_format)
+
+
 def _chunk(runs: list[range], count: int, index: int) -> list[range]:
     """As torch.chunk cuts: the last chunks are short, or empty."""
     size = -(-sum(map(len, runs)) // count)

@@ -8,3 +8,9 @@ class RequestError(Error, ValueError):
     """The request is wrong, or impossible for this model."""
 
     __module__ = "tpload"
+
+
+class LoadWarning(UserWarning):
+    """One of a report's warnings."""
+
+    __module__ = "tpload"

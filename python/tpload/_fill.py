@@ -2,76 +2,68 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Hashable, Mapping
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from tpload import _native, _transformers
+from tpload import _transformers
+from tpload._buffers import rebuild_buffers
+from tpload._conversions import Conversions, is_cast_on_the_way
+from tpload._delivery import Delivery, Supplier
 from tpload._dtensor import is_dtensor, local_part, with_local_part
 from tpload._errors import RequestError
 from tpload._module import Member, members_of
-from tpload._options import to_settings
 from tpload._results import Filled
-from tpload._slots import Recipient, Slot, describe, device_numbered, dtype_named
+from tpload._slots import Slot, Stored, castable_named, describe, dtype_named, number_ties
 
 
 class Filler:
     """Tensors on the meta device are replaced only by `commit`, once every rank has succeeded."""
 
     def __init__(self, target: object, strict: bool, options: Mapping[str, Any]) -> None:
-        self._model, self._members = _open(target)
+        self._model, members = _open(target)
+        self._members = {member.name: member for member in members}
         self._options = dict(options)
-        self._rebuilt = _transformers.rebuild_buffers(self._model)
-        self._replacements = list(self._rebuilt)
-        self._made: dict[int, torch.Tensor] = {}
 
         # accelerate's init_empty_weights leaves buffers on the host; they count as on meta too.
-        parameters = list(self._model.parameters())
-        self._is_hollow = bool(parameters) and all(each.is_meta for each in parameters)
-        self._slots = self._describe()
+        self._is_hollow = _transformers.is_hollow(self._model)
+        self._pretrained = _transformers.pretrained_model(self._model)
+        self._rebuilt = rebuild_buffers(self._model, self._is_hollow, options.get("dtype"))
+        self._replacements = list(self._rebuilt)
+        self._slots = self._describe(members)
         self._strict = bool(strict)
 
-    def load(self, job: _native.Job, path: bytes) -> None:
+    def load(self, supply: Supplier) -> None:
         self._follow_mesh()
-        recipient = Recipient(
-            self._slots,
-            self._strict,
-            _transformers.base_prefix(self._model),
-            _transformers.leftovers(self._model),
-            self._allocate,
-        )
-        filled = job.fill(path, to_settings(self._options), recipient)
-        successors: dict[int, torch.Tensor] = {}
-        for member, slot, filling in zip(self._members, self._slots, filled.fillings, strict=True):
-            if filling is None:
-                continue
-            leader, dtype = filling
-            if slot.storage is None:
-                if leader not in successors:
-                    successors[leader] = self._successor(leader, dtype)
-                self._replacements.append((member, successors[leader]))
-            elif not member.tensor.is_inference():
-                torch.autograd.graph.increment_version(member.tensor)
-        device_map = dict(filled.device_map) or None
-        if device_map is None:
-            self._move_own_buffers()
-        self._result = Filled(
-            json.loads(filled.report), filled.missing, filled.unexpected, device_map
-        )
+        convert = None if self._pretrained is None else self._convert
+        delivery = Delivery(self._model, self._slots, convert)
+        with self._showing_new_dtypes():
+            self._result = delivery.run(supply, self._options, strict=self._strict)
+        for name in delivery.written:
+            if not self._members[name].tensor.is_inference():
+                torch.autograd.graph.increment_version(self._members[name].tensor)
+        self._take(delivery.tensors)
+        if self._result.device_map is None:
+            self._move_own_buffers(delivery.tensors)
 
     def commit(self) -> Filled:
         for member, tensor in self._replacements:
             member.put(tensor)
         return self._result
 
-    def _describe(self) -> list[Slot]:
-        slots = [describe(member.name, member.tensor) for member in self._members]
-        ties = _number_ties(self._members, slots, _transformers.declared_ties(self._model))
+    def _describe(self, members: list[Member]) -> list[Slot]:
+        slots = [describe(member.name, member.tensor) for member in members]
+        ties = number_ties(members, slots, _transformers.declared_ties(self._model))
         keeps = _transformers.listed_in(self._model, "_keep_in_fp32_modules")
         keeps_strictly = _transformers.listed_in(self._model, "_keep_in_fp32_modules_strict")
+        requested = castable_named(self._options.get("dtype"))
+        if requested and self._is_hollow and self._pretrained is not None:
+            built = _built_in(self._pretrained, slots)
+            slots = [s._replace(dtype=str(requested)) if s.dtype == built else s for s in slots]
         return [
             slot._replace(
                 storage=None if self._is_hollow else slot.storage,
@@ -82,40 +74,86 @@ class Filler:
             for slot, tie in zip(slots, ties, strict=True)
         ]
 
-    def _successor(self, index: int, dtype: str) -> torch.Tensor:
-        """What goes to disk stays on meta, in the dtype to which accelerate will cast it."""
-        member = self._members[index]
-        if index not in self._made:
-            absent = torch.empty_like(member.tensor, dtype=dtype_named(dtype), device="meta")
-            return member.successor(absent)
-        return member.successor(with_local_part(member.tensor, self._made[index]))
+    @contextlib.contextmanager
+    def _showing_new_dtypes(self) -> Iterator[None]:
+        """A converter may cast to the dtype that it finds in the model."""
+        dtypes = {slot.name: dtype_named(slot.dtype) for slot in self._slots}
+        changed = [
+            each for each in self._members.values() if each.tensor.dtype != dtypes[each.name]
+        ]
+        try:
+            for member in changed:
+                absent = torch.empty(member.tensor.shape, dtype=dtypes[member.name], device="meta")
+                member.put(member.successor(absent))
+            yield
+        finally:
+            for member in changed:
+                member.put(member.tensor)
+
+    def _convert(self, stored: list[Stored], is_as_held: bool) -> tuple[Conversions, list[Slot]]:
+        dtypes = {
+            _transformers.without_wrappers(slot.name): dtype_named(slot.dtype)
+            for slot in self._slots
+        }
+        prefix = _transformers.base_prefix(self._model) + "."
+
+        def choose_dtype(tensor: Stored, name: str, converter: Any) -> torch.dtype:
+            return dtypes[name] if is_cast_on_the_way(tensor.dtype, dtypes[name]) else tensor.dtype
+
+        def is_found_anyway(tensor: Stored, name: str) -> bool:
+            """Left as it is, it keeps its architecture's rules for slices and device maps."""
+            spellings = (tensor.name, *tensor.other_names)
+            return name.removeprefix(prefix) in (each.removeprefix(prefix) for each in spellings)
+
+        transforms = _transformers.weight_transforms(self._pretrained)
+        conversions = Conversions(self._pretrained, transforms, dtypes)
+        conversions.find(stored, is_as_held, choose_dtype, is_found_anyway)
+        if conversions.fallbacks and any(map(self._options.get, ("device_map", "max_memory"))):
+            raise RequestError(
+                f"only transformers' own code can make {conversions.fallbacks[0].recipe.name!r}, "
+                "which a device map of load_into cannot place; use tpload.from_pretrained"
+            )
+        return conversions, self._slots
+
+    def _take(self, tensors: dict[str, torch.Tensor]) -> None:
+        """What went to disk stays on meta, in the dtype to which accelerate will cast it."""
+        successors: dict[int, torch.Tensor] = {}
+        for name, tensor in tensors.items():
+            member = self._members[name]
+            if not self._is_hollow and not member.tensor.is_meta:
+                with torch.inference_mode(member.tensor.is_inference()), torch.no_grad():
+                    local_part(member.tensor).copy_(tensor)
+                continue
+            if id(tensor) not in successors:
+                successors[id(tensor)] = member.successor(with_local_part(member.tensor, tensor))
+            self._replacements.append((member, successors[id(tensor)]))
 
     def _follow_mesh(self) -> None:
         """A new DTensor belongs on its mesh's kind of device."""
-        for member in self._members:
+        for member in self._members.values():
             if is_dtensor(member.tensor) and member.tensor.is_meta:
                 kind = member.tensor.device_mesh.device_type
                 self._options["device"] = kind
                 self._options["gpu"] = torch.cuda.current_device() if kind == "cuda" else None
                 return
 
-    def _allocate(self, index: int, dtype: str, gpu: int) -> int:
-        shape = self._slots[index].shape
-        self._made[index] = torch.empty(
-            shape, dtype=dtype_named(dtype), device=device_numbered(gpu)
-        )
-        return self._made[index].data_ptr()
-
-    def _move_own_buffers(self) -> None:
+    def _move_own_buffers(self, made: dict[str, torch.Tensor]) -> None:
         """Those that no checkpoint holds follow the other tensors to their device."""
-        tensors = [*self._made.values(), *self._model.parameters()]
+        tensors = [*made.values(), *self._model.parameters()]
         device = next((each.device for each in tensors if not each.is_meta), None)
         kept = [
             (member, member.tensor)
             for member in members_of(self._model)
             if self._is_hollow and not member.is_persistent and not member.tensor.is_meta
         ]
-        self._replacements += [(member, each.to(device)) for member, each in self._rebuilt + kept]
+        self._replacements += [(member, each.to(device)) for member, each in kept + self._rebuilt]
+
+
+def _built_in(model: Any, slots: list[Slot]) -> str | None:
+    """Most of its tensors may be fp32 whatever it was built in, so the config comes first."""
+    counts = Counter(slot.dtype for slot in slots if castable_named(slot.dtype))
+    declared = str(model.config.dtype)
+    return declared if declared in counts else max(counts, key=counts.__getitem__, default=None)
 
 
 def _open(target: object) -> tuple[nn.Module, list[Member]]:
@@ -130,18 +168,3 @@ def _open(target: object) -> tuple[nn.Module, list[Member]]:
         if tensor.is_meta:
             raise RequestError(f"{name!r} is on the meta device; pass the module that has it")
     return nobody, [Member(name, nobody, name, tensor) for name, tensor in target.items()]
-
-
-def _number_ties(members: list[Member], slots: list[Slot], declared: dict[str, str]) -> list[int]:
-    """Names share a number if they are one tensor, or if the model says that they should be."""
-    numbers: dict[Hashable, int] = {}
-    by_name: dict[str, int] = {}
-    for member, slot in zip(members, slots, strict=True):
-        has_memory = slot.storage is not None and local_part(member.tensor).numel() > 0
-        identity = (slot.storage, slot.shape, slot.dtype) if has_memory else id(member.tensor)
-        by_name[slot.name] = numbers.setdefault(identity, len(numbers))
-    for target, source in declared.items():
-        if target in by_name and source in by_name:
-            old, new = by_name[target], by_name[source]
-            by_name = {name: new if number == old else number for name, number in by_name.items()}
-    return list(by_name.values())

@@ -10,9 +10,10 @@ import contextlib
 import struct
 import threading
 import time
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -30,9 +31,25 @@ LETTER_HEAD = struct.Struct("<II")  # The sender, and the number of further part
 Messages = list[tuple[int, memoryview]]
 
 
+class Connection(NamedTuple):
+    name: bytes
+    """The same on all the ranks that made it together."""
+    timeout: timedelta
+    backend: Any
+
+
+Kept = list[Connection]
+"""One at most."""
+
 # What outlasts a call, for each group.
-_GROUPS: WeakKeyDictionary[dist.ProcessGroup, tuple[Turns, Attempt]] = WeakKeyDictionary()
+_GROUPS: WeakKeyDictionary[dist.ProcessGroup, tuple[Turns, Attempt, Kept]] = WeakKeyDictionary()
 _GROUPS_LOCK = threading.Lock()
+
+
+def drop_connections() -> None:
+    with _GROUPS_LOCK:
+        for _, _, kept in _GROUPS.values():
+            kept.clear()
 
 
 class GroupLink:
@@ -47,11 +64,11 @@ class GroupLink:
         self._group_store = group.get_group_store()
         with _GROUPS_LOCK:
             if group not in _GROUPS:
-                _GROUPS[group] = Turns(), Attempt(self._group_store, self.rank, self.size)
-            self.turns, self._attempt = _GROUPS[group]
+                _GROUPS[group] = Turns(), Attempt(self._group_store, self.rank, self.size), []
+            self.turns, self._attempt, kept = _GROUPS[group]
         self._unsent: list[tuple[int, bytes]] = []  # Until the attempt's name is known.
         self._letters_read = 0
-        self.gloo = Gloo(self.rank, self.size, timeout)
+        self.gloo = Gloo(self.rank, self.size, timeout, kept)
         self._store: Any = None
         self._call = self.turns.begin(timeout)
 
@@ -115,15 +132,18 @@ class GroupLink:
 class Gloo:
     """Gloo can only be waited for, never polled, so a thread runs the exchanges one by one."""
 
-    def __init__(self, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, rank: int, size: int, timeout: float, kept: Kept) -> None:
         self.store: Any = None  # The call's own, which is known before any weights move.
+        self.stays = False
+        """Whether to keep the connections for the next call."""
+        self._kept = kept
         self._rank = rank
         self._size = size
         # Long enough that the job notices a stall first, since it can say who is missing.
         self._timeout = timedelta(seconds=min(2 * timeout + 10, 1e6))
         self._thread = ThreadPoolExecutor(1, "tpload-gloo")
         self._abandoned = threading.Event()
-        self._connected: Future[Any] | None = None
+        self._connected: Future[Connection] | None = None
 
     def connect(self) -> None:
         if self._connected is None:
@@ -143,22 +163,30 @@ class Gloo:
         for peer in set(range(self._size)) - {self._rank}:
             with contextlib.suppress(RuntimeError):
                 byte = torch.empty(1, dtype=torch.uint8, device="cpu")
-                connected.result().recv([byte], peer, never_sent).wait(timedelta(milliseconds=1))
+                connected.result().backend.recv([byte], peer, never_sent).wait(
+                    timedelta(milliseconds=1)
+                )
         return self._wait_until_idle()
 
     def close(self) -> None:
         # A rank that had nothing to exchange may still be connecting, and the others with it.
+        stays = self.stays and not self._abandoned.is_set()
         self._abandoned.set()
-        if self._connected is not None:
-            self._wait_until_idle()
+        connected = self._connected
+        if connected and self._wait_until_idle() and stays and connected.exception() is None:
+            self._kept[:] = [connected.result()]
         self._thread.shutdown(wait=False)
         self._connected = None
 
     def _wait_until_idle(self) -> bool:
         return not wait([self._thread.submit(lambda: None)], GIVE_UP_SECONDS).not_done
 
-    def _meet(self) -> Any:
+    def _meet(self) -> Connection:
         """Connecting blocks, so no rank starts until all are sure to: the first verdict holds."""
+        kept = self._kept.pop() if self._kept and self.stays else None
+        name = kept.name if kept and kept.timeout == self._timeout else None
+        if name is None or self.store.compare_set("gloo/kept", "", name) != name:
+            self.store.compare_set("gloo/new", "", uuid.uuid4().hex)
         if self.store.add("gloo/ready", 1) == self._size:
             self.store.compare_set("gloo/verdict", "", "go")
         while not self.store.check(["gloo/verdict"]):
@@ -166,13 +194,16 @@ class Gloo:
                 self.store.compare_set("gloo/verdict", "", "stop")
         if self.store.get("gloo/verdict") != b"go":
             raise RuntimeError("another rank gave up before gloo was connected")
+        if kept and not self.store.check(["gloo/new"]):
+            return kept
         store = PrefixStore("gloo", self.store)
-        return dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
+        backend = dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
+        return Connection(self.store.get("gloo/new"), self._timeout, backend)
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
         if self._abandoned.is_set() or self._connected is None:
             return
-        gloo = self._connected.result()
+        gloo = self._connected.result().backend
         works = [
             start([torch.frombuffer(buffer, dtype=torch.uint8)], peer, 0)
             for start, messages in ((gloo.recv, receives), (gloo.send, sends))

@@ -30,10 +30,12 @@ def run_job(
     group: ProcessGroup | None,
     timeout: object,
     on_progress: Callable[[Progress], object] | None,
+    aftermath: str = "",
 ) -> Result:
     """Arguments are checked inside `work`, where the other ranks hear of a wrong one.
 
     The rank on which Python code raised gets that same exception back, and the others an Error.
+    A transfer has an `aftermath` for its errors to end with, and keeps its connections.
     """
     results: list[Result] = []
     raised: list[BaseException] = []
@@ -59,17 +61,21 @@ def run_job(
 
     @remembering()
     def do_work(job: _native.Job) -> None:
-        _require_matching_torch()
+        _follow_torch()
         results.append(work(job))
         require_no_overlap()
 
     seconds = _usable_timeout(timeout)
     with _deferred_interrupts() as deliver_interrupts:
         link, use_launcher = _connect(group, seconds)
+        if link is not None:
+            link.gloo.stays = bool(aftermath)
         try:
-            _native.run(link, use_launcher, seconds, tell_progress, do_work)
-        except Error:
+            _native.run(link, use_launcher, seconds, tell_progress, do_work, aftermath)
+        except Error as error:
             if raised and not isinstance(raised[0], Error):
+                if aftermath and hasattr(raised[0], "add_note"):
+                    raised[0].add_note(str(error).rpartition("\n")[2])
                 raise raised[0] from None
             raise
         finally:
@@ -110,15 +116,16 @@ def _end_mpi_at_exit() -> None:
     atexit.register(end_mpi)
 
 
-def _require_matching_torch() -> None:
+def _follow_torch() -> None:
+    """One build serves every torch, so it is told how this one behaves."""
     import torch
 
-    if torch.__version__.split(".")[:2] != _native.TORCH_VERSION.split(".")[:2]:
-        raise Error(
-            f"tpload was built against torch {_native.TORCH_VERSION}, and this is torch "
-            f"{torch.__version__}; build it again: pip install --force-reinstall --no-deps "
-            "--no-cache-dir --no-build-isolation TPLOAD_SOURCE"
-        )
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+        raise Error(f"tpload needs torch 2.11 or later, not torch {torch.__version__}; upgrade it")
+    probe = torch.tensor(_native.FP64_ROUNDING_PROBE, dtype=torch.float64, device="cpu")
+    _native.set_fp64_rounds_once(probe.half().item() > 1)
+    if not torch.backends.cuda.is_built():
+        _native.forgo_gpus()
 
 
 @contextlib.contextmanager

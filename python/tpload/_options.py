@@ -36,6 +36,9 @@ class Options(TypedDict, total=False):
     model: StrPath | None
     layout: str | None
     overlay: StrPath | Sequence[StrPath] | None
+    adapter: StrPath | Sequence[StrPath] | None
+    adapters: StrPath | Sequence[StrPath] | None
+    """Another name for `adapter`."""
 
     device_map: StrPath | Mapping[str, int | str] | None
     max_memory: str | Mapping[Any, int | str] | None
@@ -63,7 +66,7 @@ def to_settings(options: Mapping[str, object]) -> Settings:
 
 
 def _spell(keyword: str, value: object) -> Iterator[tuple[str, str]]:
-    name = keyword.replace("_", "-")
+    name = "adapter" if keyword == "adapters" else keyword.replace("_", "-")
     if name not in _native.REPEATABLE:
         known = [option.replace("-", "_") for option in _native.REPEATABLE]
         hints = [f"; did you mean {near!r}?" for near in difflib.get_close_matches(keyword, known)]

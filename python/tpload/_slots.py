@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -11,6 +12,22 @@ from torch.utils.dlpack import from_dlpack
 from tpload import _native
 from tpload._dtensor import Region, local_part, region_of
 from tpload._errors import RequestError
+from tpload._excerpts import Dims, Excerpt
+from tpload._module import Member
+
+HOST = -1
+ON_DISK = -2
+
+_CASTABLE_NAMES = {
+    name: dtype
+    for dtype, names in {
+        torch.float16: ("fp16", "float16", "half"),
+        torch.bfloat16: ("bf16", "bfloat16"),
+        torch.float32: ("fp32", "float32", "float"),
+        torch.float64: ("fp64", "float64", "double"),
+    }.items()
+    for name in names
+}
 
 
 class Storage(NamedTuple):
@@ -30,6 +47,28 @@ class Slot(NamedTuple):
     tie: int | None = None
     keep_fp32: bool = False
     keep_fp32_strict: bool = False
+    dtype_is_final: bool = False
+    destination: int | None = None
+
+
+class Stored(NamedTuple):
+    """A tensor of the checkpoint. See src/pipeline/fitting/adapting.h."""
+
+    name: str
+    other_names: list[str]
+    dtype: torch.dtype
+    shape: Dims
+
+
+Listing: TypeAlias = list[tuple[str, list[str], str, list[int]]]
+
+
+class Assembly(NamedTuple):
+    """As in src/checkpoint/assembly.h."""
+
+    name: str
+    shape: Dims
+    excerpts: list[Excerpt]
 
 
 class Recipient(NamedTuple):
@@ -38,6 +77,8 @@ class Recipient(NamedTuple):
     base_prefix: str
     ignores: Callable[[str], bool]
     allocate: Callable[[int, str, int], int]
+    adapt: Callable[[Listing, bool], tuple[list[Assembly], list[Slot]]] | None
+    adapts_alone: bool
 
 
 def describe(name: str, tensor: torch.Tensor) -> Slot:
@@ -54,9 +95,36 @@ def describe(name: str, tensor: torch.Tensor) -> Slot:
     return Slot(name, str(local.dtype), tuple(local.shape), storage, region_of(name, tensor))
 
 
+def number_ties(members: list[Member], slots: list[Slot], declared: dict[str, str]) -> list[int]:
+    """Names share a number if they are one tensor, or if the model says that they should be."""
+    numbers: dict[Hashable, int] = {}
+    by_name: dict[str, int] = {}
+    for member, slot in zip(members, slots, strict=True):
+        has_memory = slot.storage is not None and local_part(member.tensor).numel() > 0
+        identity = (slot.storage, slot.shape, slot.dtype) if has_memory else id(member.tensor)
+        by_name[slot.name] = numbers.setdefault(identity, len(numbers))
+    for target, source in declared.items():
+        if target in by_name and source in by_name:
+            old, new = by_name[target], by_name[source]
+            by_name = {name: new if number == old else number for name, number in by_name.items()}
+    return list(by_name.values())
+
+
 def dtype_named(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
     return dtype
+
+
+def stored_in(listing: Listing) -> list[Stored]:
+    dtypes = functools.cache(dtype_named)
+    return [
+        Stored(name, others, dtypes(dtype), tuple(shape)) for name, others, dtype, shape in listing
+    ]
+
+
+def castable_named(option: object) -> torch.dtype | None:
+    """None for "auto", and for anything that weights are not cast to."""
+    return _CASTABLE_NAMES.get(str(option).removeprefix("torch."))
 
 
 def device_numbered(gpu: int) -> torch.device:

@@ -2,32 +2,103 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import re
+import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
-from tpload._errors import RequestError
-from tpload._module import Member, members_of
+from tpload._module import members_of
+
+OLDEST = (5, 17)
+
+# As in src/model/names.cpp.
+_WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<![^.])(?:_orig_mod|\w*_wrapped_module)\.")
 
 
-def _models_within(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def models_within(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """With the prefixes of their tensors' names, outermost first."""
     for name, module in model.named_modules():
         if hasattr(module, "_init_weights") and hasattr(module, "base_model_prefix"):
             yield f"{name}.".lstrip("."), module
 
 
+def is_supported(version: str) -> bool:
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether it is a model of a transformers that is new enough to describe its conversions."""
+    library = sys.modules.get("transformers")
+    if library is None or not is_supported(library.__version__):
+        return False
+    return isinstance(module, library.PreTrainedModel)
+
+
+def pretrained_model(model: nn.Module) -> Any:
+    """The transformers model that this is, under any wrappers, or None."""
+    prefix, inner = next(models_within(model), ("", model))
+    return inner if is_pretrained(inner) and not without_wrappers(prefix) else None
+
+
 def base_prefix(model: nn.Module) -> str:
-    return str(getattr(model, "base_model_prefix", ""))
+    inner = pretrained_model(model)
+    return str(getattr(model if inner is None else inner, "base_model_prefix", ""))
+
+
+def weight_transforms(model: Any) -> list[Any]:
+    """Its renamings and converters, with those for the scales of any FP8 modules."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    quantizer = None
+    if any(name.endswith("_scale_inv") for name, _ in model.named_parameters()):
+        from transformers import FineGrainedFP8Config
+        from transformers.quantizers.auto import AutoHfQuantizer
+
+        quantizer = AutoHfQuantizer.from_config(FineGrainedFP8Config(), pre_quantized=True)
+    return get_model_conversion_mapping(model, None, quantizer)
+
+
+def built_again(model: Any, dtype: torch.dtype) -> nn.Module:
+    """On the meta device. It is empty if the class needs more than its config."""
+    config = copy.deepcopy(model.config)
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    with contextlib.ExitStack() as contexts, contextlib.suppress(TypeError):
+        for context in model.get_init_context(dtype, False, False, False):
+            contexts.enter_context(context)
+        twin: nn.Module = type(model)(config)
+        return twin
+    return nn.Module()
+
+
+def is_hollow(model: nn.Module) -> bool:
+    """Whether it was built on the meta device, which a few classes ignore for some parameters."""
+    real = [name for name, each in model.named_parameters() if not each.is_meta]
+    inner = pretrained_model(model)
+    if len(real) == len(list(model.parameters())):
+        return False
+    if not real or inner is None:
+        return not real
+    twin = built_again(inner, torch.float32)
+    always_real = {name for name, each in twin.named_parameters() if not each.is_meta}
+    return always_real.issuperset(map(without_wrappers, real))
 
 
 def declared_ties(model: nn.Module) -> dict[str, str]:
     """From a name to the one that it is tied to. Building on meta, or sharding, can undo these."""
     return {
         prefix + target: prefix + source
-        for prefix, inner in _models_within(model)
+        for prefix, inner in models_within(model)
         for target, source in (getattr(inner, "all_tied_weights_keys", None) or {}).items()
     }
 
@@ -36,7 +107,7 @@ def listed_in(model: nn.Module, attribute: str) -> Callable[[str], bool]:
     """Tells the names that match a list of patterns which the model keeps."""
     patterns = {
         pattern
-        for _, inner in _models_within(model)
+        for _, inner in models_within(model)
         for pattern in getattr(inner, attribute, None) or ()
     }
     return lambda name: any(re.search(pattern, name) for pattern in patterns)
@@ -51,48 +122,3 @@ def leftovers(model: nn.Module) -> Callable[[str], bool]:
         if not member.is_persistent
     }
     return lambda name: is_declared(name) or f".{name}".endswith(tuple(made))
-
-
-def rebuild_buffers(model: nn.Module) -> list[tuple[Member, torch.Tensor]]:
-    """Values for the buffers on the meta device that no checkpoint holds. It changes nothing."""
-    by_owner: dict[nn.Module, list[Member]] = {}
-    for member in members_of(model):
-        if member.tensor.is_meta and not member.is_persistent:
-            by_owner.setdefault(member.owner, []).append(member)
-    models = list(_models_within(model))
-    rebuilt: list[tuple[Member, torch.Tensor]] = []
-    lost: list[str] = []
-    for buffers in by_owner.values():
-        makers = [inner for prefix, inner in models if buffers[0].name.startswith(prefix)]
-        values = _initialize(makers[-1], buffers) if makers else {}
-        rebuilt += [(each, values[each.attribute]) for each in buffers if each.attribute in values]
-        lost += [each.name for each in buffers if each.attribute not in values]
-    if lost:
-        raise RequestError(
-            "no checkpoint holds these buffers, and the model cannot make them again: "
-            f"{', '.join(lost)}; build it under accelerate.init_empty_weights(), which keeps them"
-        )
-    return rebuilt
-
-
-def _initialize(maker: nn.Module, buffers: list[Member]) -> dict[str, torch.Tensor]:
-    """Runs the model's initialiser on one module, whose other tensors are meanwhile on meta."""
-    owner = buffers[0].owner
-    members = list(members_of(owner))
-    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        blanks = {each.attribute: torch.empty_like(each.tensor, device="cpu") for each in buffers}
-        try:
-            for member in members:
-                absent = torch.empty(member.tensor.shape, dtype=member.tensor.dtype, device="meta")
-                member.put(member.successor(absent))
-            owner._buffers.update(blanks)
-            getattr(maker, "_init_weights")(owner)  # noqa: B009
-            made = {attribute: owner.get_buffer(attribute) for attribute in blanks}
-        finally:
-            for member in members:
-                member.put(member.tensor)
-    return {
-        attribute: tensor
-        for attribute, tensor in made.items()
-        if not tensor.is_meta and (tensor is not blanks[attribute] or tensor._version > 0)
-    }

@@ -1,66 +1,81 @@
-"""`vllm serve MODEL --load-format tpload`. vLLM calls `register` through an entry point."""
+"""`vllm serve MODEL --load-format tpload`. vLLM calls `register` through an entry point.
+
+It does so whatever the load format, so nothing here may fail or warn until ours is chosen.
+"""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import contextlib
+import functools
+from typing import Any
 
-import tpload
+from tpload._engines.versions import misfit, require_interface, warn_if_untested
 
-if TYPE_CHECKING:
-    import torch
-
-# vLLM holds these exactly as tpload's `vllm` layout does. Others may reorder what they load.
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-WEIGHT_FILES = ["*.safetensors", "*.json"]
+FORMAT = "tpload"
+TESTED = "0.36"
+INTERFACE = {
+    "Source": ("model_or_path", "subfolder", "allow_patterns_overrides", "is_unused_weight"),
+    "_get_weights_iterator": ("source",),
+    "_prepare_weights": ("subfolder", "revision", "fall_back_to_pt", "allow_patterns_overrides"),
+    "get_all_weights": ("model_config", "model"),
+    "load_weights": ("model", "model_config"),
+}
 
 
 def register() -> None:
+    import vllm
     from vllm.model_executor.model_loader import register_model_loader
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-    register_model_loader("tpload")(type("TploadModelLoader", (LoaderMethods, BaseModelLoader), {}))
+    version, problem = vllm.__version__, None
+    try:
+        base = _loader_class()
+        _admit_object_stores()
+    except (ImportError, AttributeError) as error:
+        base, problem = BaseModelLoader, error
+
+    def new(cls: Any, *_: object, **__: object) -> Any:
+        if problem is not None:
+            raise misfit("vLLM", version, TESTED, problem)
+        warn_if_untested("vLLM", version, TESTED)
+        return object.__new__(cls)
+
+    members = {"__new__": new, "__module__": __name__}
+    register_model_loader(FORMAT)(type("TploadModelLoader", (base,), members))
 
 
-class LoaderMethods:
-    """What vLLM's BaseModelLoader leaves abstract."""
+def register_transfer() -> None:
+    # If the factory has moved, vLLM says that it has no such method. It may call us twice.
+    with contextlib.suppress(ImportError, ValueError):
+        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
-    load_config: Any
+        module = "tpload._engines.vllm_transfer"
+        WeightTransferEngineFactory.register_engine(FORMAT, module, "TploadTransferEngine")
 
-    def download_model(self, model_config: Any) -> None:
-        self._find_checkpoint(model_config)
 
-    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-        from vllm.distributed import get_pp_group, get_tp_group
+def _loader_class() -> type:
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-        if model_config.hf_config.model_type not in MODEL_TYPES or model_config.quantization:
-            raise tpload.RequestError(
-                f"--load-format tpload takes unquantised {', '.join(MODEL_TYPES)} models; "
-                "use --load-format auto for this one"
-            )
-        filled = tpload.load_into(
-            {name: each.data for name, each in model.named_parameters(remove_duplicate=False)},
-            self._find_checkpoint(model_config),
-            # Each stage loads on its own, so it must not mind the other stages' tensors.
-            strict=get_pp_group().world_size == 1,
-            group=get_tp_group().cpu_group,
-            layout="vllm",
-            **self.load_config.model_loader_extra_config,
-        )
-        tpload.disconnect()  # vLLM gives what is free now to its cache.
-        if filled.missing:
-            raise tpload.RequestError(f"the checkpoint lacks {', '.join(filled.missing)}")
+    require_interface(DefaultModelLoader, INTERFACE)
+    from tpload._engines.vllm_loader import TploadModelLoader
 
-    def _find_checkpoint(self, model_config: Any) -> str:
-        name: str = getattr(model_config, "model_weights", None) or model_config.model
-        if Path(name).exists():
-            return name
-        from huggingface_hub import snapshot_download
+    return TploadModelLoader
 
-        return snapshot_download(
-            name,
-            revision=model_config.revision,
-            cache_dir=self.load_config.download_dir,
-            allow_patterns=WEIGHT_FILES,
-            ignore_patterns=self.load_config.ignore_patterns,
-        )
+
+def _admit_object_stores() -> None:
+    """vLLM refuses weights at s3:// unless the load format is on a list of its own."""
+    from vllm.config import VllmConfig
+
+    verify = VllmConfig.try_verify_and_update_config
+
+    @functools.wraps(verify)
+    def verify_all_but_the_address(config: Any) -> Any:
+        if config.load_config.load_format != FORMAT or config.model_config is None:
+            return verify(config)
+        address, config.model_config.model_weights = config.model_config.model_weights, ""
+        try:
+            return verify(config)
+        finally:
+            config.model_config.model_weights = address
+
+    VllmConfig.try_verify_and_update_config = verify_all_but_the_address

@@ -1,6 +1,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/ScalarType.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -9,8 +10,10 @@
 #include "backends/mpi/mpi_peers.h"
 #include "core/errors.h"
 #include "core/lists.h"
+#include "device/cast.h"
 #include "device/gpu_allocator.h"
 #include "operations/load/load.h"
+#include "operations/transfer/transfer.h"
 
 namespace tpload {
 namespace {
@@ -42,13 +45,22 @@ constexpr c10::ScalarType scalar_type(DType dtype) {
   return kTypes[static_cast<std::size_t>(dtype)];
 }
 
+void round_as_libtorch() {
+  const at::Tensor probe = at::scalar_tensor(kFp64RoundingProbe, at::kDouble);
+  set_fp64_rounds_once(probe.to(at::kHalf).item<double>() > 1);
+}
+
 /// Empty for a process alone.
 using Ranks = std::optional<MPI_Comm>;
 
-void run_job(const Ranks& ranks, const Options& options, const std::function<void(Job&)>& work) {
+void run_job(const Ranks& ranks, const Options& options, const std::function<void(Job&)>& work,
+             const char* aftermath = "") {
   Job job(ranks ? connect_mpi(*ranks, usable_timeout(options.timeout)) : nullptr, options.timeout,
-          {options.on_progress});
-  job.run([&] { work(job); });
+          {.on_progress = options.on_progress, .aftermath = aftermath});
+  job.run([&] {
+    round_as_libtorch();
+    work(job);
+  });
 }
 
 class TorchAllocator final : public GpuAllocator {
@@ -153,6 +165,13 @@ Weights load_on(const Ranks& ranks, const std::string& path, const Options& opti
   return weights;
 }
 
+/// Autograd must learn of the write, as of any other that is made in place.
+void note_written(const TensorMap& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::string& path,
                     const Options& options, Match match) {
   Report report;
@@ -161,10 +180,7 @@ Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::str
         .slots = as_slots(tensors), .strict = match == Match::exact, .owner = tensors};
     report = fill_recipient(job, path, options, recipient, cpp_caller()).report;
   });
-  // Autograd must learn of the write, as of any other that is made in place.
-  for (const auto& [name, tensor] : tensors) {
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-  }
+  note_written(tensors);
   return report;
 }
 
@@ -202,6 +218,26 @@ Report load_into(const TensorMap& tensors, const std::filesystem::path& checkpoi
                  const Options& options, Match match) {
   return load_into_on(std::nullopt, tensors, checkpoint, options, match);
 }
+
+Report transfer(const Source& source, const TensorMap& target, const Options& options,
+                MPI_Comm comm, Match match) {
+  Report report;
+  const auto work = [&](Job& job) {
+    Party party{as_slots(source.tensors), source.origin, source.config, source.tensors};
+    if (!target.empty())
+      party.target = {.slots = as_slots(target), .strict = match == Match::exact, .owner = target};
+    Caller caller = cpp_caller();
+    caller.nccl_keeper = &process_nccl_keeper();
+    const std::optional<Filled> filled = transfer_weights(job, party, options, caller).filled;
+    if (!filled) throw refusal("no rank wants anything; pass a target on at least one");
+    report = filled->report;
+  };
+  run_job(comm, options, work, kTargetsUntouched);
+  note_written(target);
+  return report;
+}
+
+void disconnect() { drop_what_is_kept(); }
 
 void save(const Weights& weights, const std::filesystem::path& folder, const Options& options,
           MPI_Comm comm, Existing existing) {

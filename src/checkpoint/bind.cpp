@@ -1,10 +1,12 @@
 #include "checkpoint/bind.h"
 
+#include <set>
 #include <unordered_map>
 
 #include "checkpoint/join.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/rule_finder.h"
+#include "checkpoint/schemes.h"
 #include "core/errors.h"
 
 namespace tpload {
@@ -50,8 +52,12 @@ class Binder {
     checkpoint_.tensors.reserve(groups_.size());
     if (checkpoint_.model) {
       match_rules(*checkpoint_.model);
+      release_unknown_schemes();
       assign_groups();
+      find_stored_modules(*checkpoint_.model);
       add_ruled();
+      for (ModelTensor& tensor : checkpoint_.model->tensors)
+        tensor.expected &= !is_left_out(tensor);
     }
     for (int group = 0; group < groups_.size(); ++group) {
       if (rules_[group] < 0) add_unruled(groups_[group]);
@@ -77,6 +83,10 @@ class Binder {
 
   std::vector<StoredCompanion> find_companions() const {
     std::vector<StoredCompanion> companions;
+    std::vector<std::optional<DType>> dtypes(finder_->size());
+    for (int group = 0; group < groups_.size(); ++group) {
+      if (rules_[group] >= 0) dtypes[rules_[group]] = groups_[group].front().tensor->dtype;
+    }
     for (int group = 0; group < groups_.size(); ++group) {
       if (rules_[group] >= 0) continue;
       const StoredTensor& stored = *groups_[group].front().tensor;
@@ -85,9 +95,27 @@ class Binder {
       const bool stacked = finder_->is_stacked(found->first);
       const Dims shape = stacked ? without_first(stored.shape) : stored.shape;
       for (const int weight : finder_->model_rules(found->first))
-        companions.push_back({weight, found->second, shape});
+        companions.push_back({weight, found->second, shape, stored.dtype, dtypes[found->first]});
     }
     return companions;
+  }
+
+  /// Values that a quantiser has packed in a way of its own load whole, in their weight's place.
+  void release_unknown_schemes() {
+    if (!checkpoint_.config.is_quantized()) return;
+    const Schemes schemes(checkpoint_.config);
+    for (int group = 0; group < groups_.size(); ++group) {
+      const StoredTensor& stored = *groups_[group].front().tensor;
+      const int rule = rules_[group];
+      if (is_castable(stored.dtype) || groups_[group].size() > 1 ||
+          (rule >= 0 && stored.shape == finder_->described(rule).shape)) {
+        continue;
+      }
+      const std::string module = stored.name.substr(0, stored.name.rfind('.'));
+      if (schemes.of(module, true).form != Scheme::Form::unknown) continue;
+      rules_[group] = -1;
+      replaced_.insert(finder_->find(module + ".weight"));
+    }
   }
 
   void assign_groups() {
@@ -104,6 +132,23 @@ class Binder {
     }
   }
 
+  void find_stored_modules(const Model& model) {
+    is_stored_.resize(model.modules.size());
+    for (const int rule : rules_) {
+      if (rule < 0) continue;
+      for (int at = finder_->described(rule).module; at >= 0 && !is_stored_[at];
+           at = model.modules[at].parent) {
+        is_stored_[at] = true;
+      }
+    }
+  }
+
+  /// Whether it lies in an optional module of which nothing is stored.
+  bool is_left_out(const ModelTensor& tensor) const {
+    const int optional = checkpoint_.model.value().optional_module_of(tensor);
+    return optional >= 0 && !is_stored_[optional];
+  }
+
   /// A tie holds where its tensor is stored once, under whichever of its names.
   void add_ruled() {
     std::vector<LogicalTensor>& tensors = checkpoint_.tensors;
@@ -115,13 +160,14 @@ class Binder {
     }
     std::vector<int> position(finder_->size(), -1);
     for (int rule = 0; rule < finder_->size(); ++rule) {
+      if (is_left_out(finder_->described(rule)) && !first_members_.contains(rule)) continue;
       const int first = finder_->described(rule).tied_to;
       if (first >= 0) {
         if (position[first] >= 0) add_member(rule, first, tensors[position[first]]);
       } else if (group_of_[rule] >= 0 || first_members_.contains(rule)) {
         position[rule] = static_cast<int>(tensors.size());
         tensors.push_back(group_of_[rule] >= 0 ? joined(rule) : from_member(rule));
-      } else if (finder_->described(rule).is_required()) {
+      } else if (finder_->described(rule).is_required() && !replaced_.contains(rule)) {
         checkpoint_.missing.push_back(name(rule));
       }
     }
@@ -186,8 +232,10 @@ class Binder {
   Checkpoint& checkpoint_;
   SliceGroups groups_;
   std::optional<RuleFinder> finder_;
-  std::vector<int> rules_;     ///< By group; -1 where there is none.
-  std::vector<int> group_of_;  ///< By rule; -1 where nothing is stored.
+  std::vector<int> rules_;       ///< By group; -1 where there is none.
+  std::vector<int> group_of_;    ///< By rule; -1 where nothing is stored.
+  std::vector<bool> is_stored_;  ///< By module: whether any tensor in it is.
+  std::set<int> replaced_;  ///< Rules of weights in whose place an unknown scheme's tensors lie.
 
   std::map<int, LogicalTensor> stored_members_;  ///< Tensors tied to an earlier one, by rule.
   std::map<int, int> first_members_;             ///< The first of those for each tie.

@@ -31,6 +31,9 @@ struct LogicalTensor {
   /// A scale or the like, which is never cast.
   bool is_quantized_part = false;
 
+  /// An overlay or an adapter has it, and neither the checkpoint below nor its architecture does.
+  bool is_added_by_overlay = false;
+
   int64_t bytes() const { return shape.product() * width(dtype); }
 };
 
@@ -48,6 +51,7 @@ struct Checkpoint {
   ModelConfig config;
   std::optional<Model> model;
   std::string layout;  ///< Empty without a model.
+  std::string misfit;  ///< Why the built-in architecture of its type was set aside, if it was.
 
   /// What `--dtype auto` means, and where that was found. Empty if no tensor can be cast.
   std::optional<DType> dtype;
@@ -63,12 +67,17 @@ struct Checkpoint {
 
   std::vector<std::string> skipped;
   std::vector<std::string> missing;  ///< The model expects these, and the files lack them.
-  std::vector<std::string> overlay_warnings;
+  std::vector<std::string> settings_warnings;
+  std::vector<std::string> overlay_warnings;  ///< About adapters too.
+
+  /// Whether it is the source of a transfer, whose files are ranks' memory.
+  bool is_live = false;
+  const char* noun() const { return is_live ? "source" : "checkpoint"; }
 
   int64_t bytes() const;
 };
 
-/// `model_file` is a user's architecture, "none" for no architecture, or empty to detect one.
+/// `model_file` is a user's architecture, a built-in one's name, "none", or empty to detect one.
 std::optional<Architecture> choose_architecture(Storage& storage, const ModelConfig& config,
                                                 const std::string& model_file);
 
@@ -76,6 +85,7 @@ struct OpenSettings {
   std::string model;  ///< As `choose_architecture` takes it.
   std::string layout = "native";
   std::vector<std::string> overlays;
+  std::vector<std::string> adapters;
 };
 
 /// Sees a checkpoint as it is stored, and may name a layout to take the place of the settings'.
@@ -85,10 +95,14 @@ using LayoutChoice = std::function<std::optional<std::string>(const Checkpoint& 
 Checkpoint open_checkpoint(Storage& storage, const std::string& path, const OpenSettings& settings,
                            const LayoutChoice& choose_layout = {});
 
+/// The same for a catalog of tensors in memory. It reads nothing.
+Checkpoint open_live(Catalog catalog, const ModelConfig& config, const OpenSettings& settings,
+                     const LayoutChoice& choose_layout);
+
 /// Empty if none is missing.
 std::string missing_tensors_warning(const Checkpoint& checkpoint);
 
-/// That one, and those about overlays.
+/// That one, and those about settings, overlays and adapters.
 std::vector<std::string> warnings_of(const Checkpoint& checkpoint);
 
 /// Says that there is no architecture, and how to supply one.

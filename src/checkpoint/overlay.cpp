@@ -122,6 +122,7 @@ class Overlayer {
     if (const int below = find(tensor); below >= 0)
       return combine(base_.tensors[below], tensor, is_diff);
     if (is_castable(tensor.dtype) && has_companions_below(tensor.rule)) throw mixed_quantization();
+    tensor.is_added_by_overlay = tensor.rule < 0;
     append(std::move(tensor));
   }
 
@@ -186,10 +187,13 @@ void apply_overlay(Checkpoint& base, Checkpoint top, bool is_diff) {
   }
   require_own_companions(base, first_file);
   overlayer.list_missing();
+  sort_by_rule(base.tensors);
+}
+
+void sort_by_rule(std::vector<LogicalTensor>& tensors) {
   // As unsigned, the -1 of a tensor without a rule comes last.
-  std::ranges::stable_sort(base.tensors, {}, [](const LogicalTensor& tensor) {
-    return static_cast<unsigned>(tensor.rule);
-  });
+  std::ranges::stable_sort(
+      tensors, {}, [](const LogicalTensor& tensor) { return static_cast<unsigned>(tensor.rule); });
 }
 
 }  // namespace tpload

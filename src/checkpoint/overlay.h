@@ -9,4 +9,7 @@ namespace tpload {
 /// base lacks are taken as they are.
 void apply_overlay(Checkpoint& base, Checkpoint top, bool is_diff);
 
+/// Restores a checkpoint's order of tensors, after some were added.
+void sort_by_rule(std::vector<LogicalTensor>& tensors);
+
 }  // namespace tpload

@@ -4,30 +4,23 @@
 #include <numeric>
 #include <unordered_set>
 
+#include "checkpoint/schemes.h"
 #include "core/errors.h"
-#include "core/json.h"
 
 namespace tpload {
 namespace {
 
 constexpr std::string_view kWeightLeaf = "weight";
-constexpr std::array<std::string_view, 9> kCompanionLeaves{
-    "weight_scale_inv", "weight_scale", "input_scale", "qweight", "qzeros",
-    "scales",           "g_idx",        "k_scale",     "v_scale"};
+
+/// One that ends in another comes before it.
+constexpr auto kCompanionLeaves = std::to_array<std::string_view>(
+    {"weight_scale_inv", "weight_scale", "weight_scale_2", "weight_global_scale", "weight_packed",
+     "weight_zero_point", "weight_shape", "weight_g_idx", "input_scale", "input_global_scale",
+     "input_zero_point", "activation_scale", "qweight", "qzeros", "scales", "g_idx", "k_scale",
+     "v_scale"});
 
 /// MXFP4 appends these to the name of a stack of experts.
 constexpr std::array<std::string_view, 2> kCompanionSuffixes{"_blocks", "_scales"};
-
-const SortedJson& setting(const ModelConfig& config, std::string_view key) {
-  const SortedJson& own = config.find(dotted("quantization_config", key));
-  return own.is_null() ? config.find(dotted("text_config.quantization_config", key)) : own;
-}
-
-int64_t positive_setting(const SortedJson& value, std::string_view key) {
-  if (value.is_number_integer() && value > 0 && value <= kMiB) return value;
-  throw failure("quantization_config: ", key, " is ", in_quotes(value.dump()),
-                ", and must be a positive whole number");
-}
 
 /// An axis of a companion: one of the weight's, packed; or one of a fixed extent.
 struct CompanionAxis {
@@ -48,71 +41,71 @@ CompanionShape as_stored(const Dims& shape) {
   return axes;
 }
 
-/// transformers' key, or that of compressed-tensors.
-std::optional<CompanionShape> declared_blocks(const ModelConfig& config) {
-  for (const char* key : {"weight_block_size", "config_groups.group_0.weights.block_structure"}) {
-    const SortedJson& size = setting(config, key);
-    if (!size.is_array() || size.size() != 2) continue;
-    return CompanionShape{{kOut, {positive_setting(size[0], key)}},
-                          {kIn, {positive_setting(size[1], key)}}};
+/// Where an input may belong to any group, every rank needs all of them.
+CompanionAxis groups_of(const Scheme& scheme, const Dims& weight) {
+  if (scheme.scale_inputs == 0) return {.fixed = 1};
+  if (!scheme.ordered) return {.fixed = ceil_div(weight[kIn], scheme.scale_inputs)};
+  return {kIn, {scheme.scale_inputs}};
+}
+
+/// Also that of zero points which are not packed.
+std::optional<CompanionShape> scale_shape(const Scheme& scheme, const Dims& stored,
+                                          const Dims& weight) {
+  if (scheme.scale_inputs > 0) {
+    const CompanionAxis outputs{kOut, {scheme.scale_outputs}};
+    const CompanionAxis inputs = groups_of(scheme, weight);
+    if (stored.size() == 2) return CompanionShape{outputs, inputs};
+    if (stored.size() == 4) return CompanionShape{outputs, {.fixed = 1}, inputs, {.fixed = 1}};
   }
+  if (stored.product() == 1) return as_stored(stored);
+  if (stored.size() == 1) return CompanionShape{{kOut}};
+  if (stored.size() == 2 && stored[1] == 1) return CompanionShape{{kOut}, {.fixed = 1}};
   return std::nullopt;
 }
 
-std::optional<CompanionShape> fp8_scale(const ModelConfig& config, const StoredCompanion& stored) {
-  if (stored.shape.size() == 2) {
-    if (auto blocks = declared_blocks(config)) return blocks;
-    // DeepSeek's own files come with no quantization_config.
-    if (stored.leaf == "weight_scale_inv" && !config.is_quantized())
-      return CompanionShape{{kOut, {128}}, {kIn, {128}}};
-  }
-  if (stored.shape.product() == 1) return as_stored(stored.shape);
-  if (stored.shape.size() == 1) return CompanionShape{{kOut}};
-  if (stored.shape.size() == 2 && stored.shape[1] == 1) return CompanionShape{{kOut}, {.fixed = 1}};
-  return std::nullopt;
-}
-
-/// AWQ's other kernels pack other axes.
-bool is_awq_gemm(const ModelConfig& config) {
-  const SortedJson& version = setting(config, "version");
-  const SortedJson& format = version.is_null() ? setting(config, "format") : version;
-  return format.is_null() || format == "gemm" || format == "GEMM";
-}
-
-std::optional<CompanionShape> packed_integers(const ModelConfig& config, const std::string& leaf,
-                                              const Dims& weight) {
-  const SortedJson& method = setting(config, "quant_method");
-  if (method != "gptq" && (method != "awq" || !is_awq_gemm(config))) return std::nullopt;
-  const Packing words{32, positive_setting(setting(config, "bits"), "bits")};
+std::optional<CompanionShape> gptq_or_awq_shape(const Scheme& scheme, const std::string& leaf,
+                                                const Dims& weight) {
+  const Packing words{32, scheme.bits};
   if (leaf == "g_idx") return CompanionShape{{kIn}};
   if (leaf == "qweight") {
-    return method == "gptq" ? CompanionShape{{kIn, words}, {kOut}}
-                            : CompanionShape{{kIn}, {kOut, words}};
+    return scheme.form == Scheme::Form::gptq ? CompanionShape{{kIn, words}, {kOut}}
+                                             : CompanionShape{{kIn}, {kOut, words}};
   }
-  const SortedJson& size = setting(config, "group_size");
-  const int64_t group =
-      size == -1 ? std::max<int64_t>(weight[kIn], 1) : positive_setting(size, "group_size");
-  // Where a row may belong to any group, every rank needs all of them.
-  const CompanionAxis groups = size == -1 || !has_ordered_groups(config)
-                                   ? CompanionAxis{.fixed = ceil_div(weight[kIn], group)}
-                                   : CompanionAxis{kIn, {group}};
-  return CompanionShape{groups, {kOut, leaf == "qzeros" ? words : Packing()}};
+  if (leaf != "qzeros" && leaf != "scales") return std::nullopt;
+  return CompanionShape{groups_of(scheme, weight), {kOut, leaf == "qzeros" ? words : Packing()}};
 }
 
-/// Empty for a scheme that tpload does not know, whose tensors then have no rule.
-std::optional<CompanionShape> companion_shape(const ModelConfig& config,
-                                              const StoredCompanion& stored, const Dims& weight) {
-  if (stored.leaf.starts_with('_')) {
-    if (weight.size() != 3) return std::nullopt;
-    // The plain stack is [experts, in, out]; 32 values share a scale, and fill 16 bytes.
-    CompanionShape axes{{0}, {2}, {1, {32}}};
-    if (stored.leaf == "_blocks") axes.push_back({.fixed = 16});
-    return axes;
-  }
+/// The plain stack is [experts, in, out]; 32 values share a scale, and fill 16 bytes.
+CompanionShape mxfp4_stack_shape(const std::string& leaf) {
+  CompanionShape axes{{0}, {2}, {1, {32}}};
+  if (leaf == "_blocks") axes.push_back({.fixed = 16});
+  return axes;
+}
+
+/// Empty where tpload does not know the scheme, or this leaf of it; the tensor then has no rule.
+std::optional<CompanionShape> companion_shape(const Scheme& scheme, const StoredCompanion& stored,
+                                              const Dims& weight) {
+  using enum Scheme::Form;
+  const std::string& leaf = stored.leaf;
+  if (leaf.starts_with('_'))
+    return weight.size() == 3 ? std::optional(mxfp4_stack_shape(leaf)) : std::nullopt;
   if (weight.size() != 2) return std::nullopt;
-  if (stored.leaf.starts_with("weight_scale")) return fp8_scale(config, stored);
-  if (!stored.leaf.ends_with("_scale")) return packed_integers(config, stored.leaf, weight);
-  return stored.shape.product() == 1 ? std::optional(as_stored(stored.shape)) : std::nullopt;
+  if (scheme.form == gptq || scheme.form == awq) {
+    if (auto shape = gptq_or_awq_shape(scheme, leaf, weight)) return shape;
+  }
+  const Packing packing = scheme.form == words ? Packing{32, scheme.bits} : Packing{2, 1};
+  if ((leaf == "weight_packed" && (scheme.form == words || scheme.form == pairs)) ||
+      leaf == kWeightLeaf) {
+    return CompanionShape{{kOut}, {kIn, packing}};
+  }
+  if (leaf == "weight_zero_point" && scheme.form == words && stored.dtype == DType::int32)
+    return CompanionShape{{kOut, packing}, groups_of(scheme, weight)};
+  if (leaf == "weight_scale" || leaf == "weight_scale_inv" || leaf == "weight_zero_point")
+    return scale_shape(scheme, stored.shape, weight);
+  if (leaf == "weight_g_idx" && !scheme.ordered) return CompanionShape{{kIn}};
+  const bool is_one_value = stored.shape.product() == 1 && !leaf.starts_with('q');
+  if (is_one_value || leaf == "weight_shape") return as_stored(stored.shape);
+  return std::nullopt;
 }
 
 /// The fewest rows that fill whole elements.
@@ -122,11 +115,13 @@ int64_t block_of(Packing packing) {
 
 class CompanionMaker {
  public:
-  explicit CompanionMaker(const ModelConfig& config) : config_(config) {}
-
   /// Empty for a scheme that tpload does not know.
-  std::optional<ModelTensor> make(const ModelTensor& weight, const StoredCompanion& stored) {
-    const std::optional<CompanionShape>& axes = shape(stored, weight.shape);
+  std::optional<ModelTensor> make(const ModelTensor& weight, const Scheme& scheme,
+                                  const StoredCompanion& stored) {
+    const auto [known, is_new] =
+        shapes_.try_emplace({&scheme, stored.leaf, stored.dtype, stored.shape, weight.shape});
+    if (is_new) known->second = companion_shape(scheme, stored, weight.shape);
+    const std::optional<CompanionShape>& axes = known->second;
     if (!axes) return std::nullopt;
     ModelTensor companion = weight;
     companion.name = CompanionName{"", stored.leaf}.beside(weight.name);
@@ -146,15 +141,6 @@ class CompanionMaker {
   }
 
  private:
-  const std::optional<CompanionShape>& shape(const StoredCompanion& stored, const Dims& weight) {
-    const auto [known, is_new] = shapes_.try_emplace({stored.leaf, stored.shape, weight});
-    if (is_new) {
-      known->second = within(printable(config_.path()),
-                             [&] { return companion_shape(config_, stored, weight); });
-    }
-    return known->second;
-  }
-
   std::shared_ptr<const SplitRule> rule(const SplitRule& of_weight, int axis, Packing packing) {
     auto& known = rules_[{&of_weight, axis, packing}];
     if (known) return known;
@@ -175,8 +161,8 @@ class CompanionMaker {
     return known = std::make_shared<SplitRule>(std::move(rule));
   }
 
-  const ModelConfig& config_;
-  std::map<std::tuple<std::string, Dims, Dims>, std::optional<CompanionShape>> shapes_;
+  std::map<std::tuple<const Scheme*, std::string, DType, Dims, Dims>, std::optional<CompanionShape>>
+      shapes_;
   std::map<std::tuple<const SplitRule*, int, Packing>, std::shared_ptr<const SplitRule>> rules_;
 };
 
@@ -217,6 +203,12 @@ void keep_splits_to_blocks(Model& model) {
   for (ModelTensor& tensor : model.tensors) {
     if (tensor.split) tensor.split = rules.at(tensor.split.get());
   }
+}
+
+/// In an FP8 checkpoint, whose config need not say that its experts are FP4.
+bool has_two_in_a_byte(const StoredCompanion& stored) {
+  return stored.weight_dtype == DType::int8 || stored.weight_dtype == DType::uint8 ||
+         stored.weight_dtype == DType::float4_e2m1fn_x2;
 }
 
 std::string_view module_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
@@ -261,7 +253,11 @@ void add_companions(Model& model, const ModelConfig& config,
   std::vector<std::map<std::string_view, const StoredCompanion*>> by_weight(model.tensors.size());
   for (const StoredCompanion& stored : companions)
     by_weight[stored.weight].emplace(stored.leaf, &stored);
-  CompanionMaker maker(config);
+  const Schemes schemes(config);
+  // DeepSeek's own files come with no settings.
+  const Scheme deepseek{.form = Scheme::Form::elements, .scale_outputs = 128, .scale_inputs = 128};
+  const bool is_fp8 = schemes.name() == "fp8";
+  CompanionMaker maker;
   std::vector<ModelTensor> tensors;
   tensors.reserve(model.tensors.size() + companions.size());
   std::vector<std::size_t> moved_to(model.tensors.size());
@@ -270,11 +266,22 @@ void add_companions(Model& model, const ModelConfig& config,
     const ModelTensor& plain = model.tensors[i];
     ModelTensor& weight = tensors.emplace_back(plain);  // The reserve keeps this valid.
     if (weight.tied_to >= 0) weight.tied_to = static_cast<int>(moved_to[weight.tied_to]);
+    if (by_weight[i].empty()) continue;
+    const bool is_fp4 = is_fp8 && plain.expert && has_two_in_a_byte(*by_weight[i].begin()->second);
+    const Scheme& scheme = is_fp4 ? kFp4Experts
+                           : !config.is_quantized() && by_weight[i].contains("weight_scale_inv")
+                               ? deepseek
+                               : schemes.of(plain.name.substr(0, plain.name.rfind('.')), true);
+    if (is_fp4 ||
+        (scheme.form == Scheme::Form::pairs_in_place && by_weight[i].contains("weight_scale"))) {
+      weight = maker.make(plain, scheme, {.leaf = std::string(kWeightLeaf)}).value_or(weight);
+      weight.companion.reset();
+    }
     for (const auto& [leaf, stored] : by_weight[i]) {
-      auto companion = maker.make(plain, *stored);
+      auto companion = maker.make(plain, scheme, *stored);
       if (!companion) continue;
       tensors.push_back(std::move(*companion));
-      if (leaf != "qweight" && leaf != "_blocks") continue;
+      if (leaf != "qweight" && leaf != "weight_packed" && leaf != "_blocks") continue;
       // Packed words stand in the weight's place.
       weight.expected = false;
       weight.tied_to = -1;
@@ -284,9 +291,12 @@ void add_companions(Model& model, const ModelConfig& config,
   keep_splits_to_blocks(model);
 }
 
-bool has_ordered_groups(const ModelConfig& config) {
-  const SortedJson& reordered = setting(config, "desc_act");
-  return reordered.is_null() || reordered == false || reordered == 0;
+bool has_ordered_groups(const ModelConfig& config) { return Schemes(config).are_all_ordered(); }
+
+bool is_cache_scale(const LogicalTensor& tensor) {
+  const auto is_leaf = [&](std::string_view leaf) { return tensor.name.ends_with(leaf); };
+  return tensor.shape.product() == 1 &&
+         std::ranges::any_of(std::array{".q_scale", ".k_scale", ".v_scale"}, is_leaf);
 }
 
 void mark_quantized_parts(std::vector<LogicalTensor>& tensors) {

@@ -28,6 +28,8 @@ struct StoredCompanion {
   int weight = 0;
   std::string leaf;
   Dims shape;  ///< As stored; it may be a slice, or fused with others.
+  DType dtype = DType::uint8;
+  std::optional<DType> weight_dtype;  ///< If the weight is stored under its plain name.
 };
 
 /// Adds rules for the companions, each after its weight, and makes all splits keep to the blocks.
@@ -36,6 +38,12 @@ void add_companions(Model& model, const ModelConfig& config,
 
 /// Whether each quantisation group is a run of rows, as it is without GPTQ's `desc_act`.
 bool has_ordered_groups(const ModelConfig& config);
+
+/// One value for a whole attention module's cache, which needs no rule to be held by every rank.
+bool is_cache_scale(const LogicalTensor& tensor);
+
+/// Refuses quantised values that lack a scale or a zero point which their scheme needs.
+void require_whole_modules(const Checkpoint& checkpoint);
 
 /// Marks the tensors that must never be cast. It needs no architecture.
 void mark_quantized_parts(std::vector<LogicalTensor>& tensors);

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "checkpoint/layout.h"
+#include "checkpoint/megatron_settings.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/rule_finder.h"
 #include "core/errors.h"
@@ -180,6 +181,7 @@ void relayout(Checkpoint& checkpoint, const std::string& layout) {
                   " needs an architecture: ", no_architecture_advice(checkpoint));
   }
   if (checkpoint.model && layout != checkpoint.layout) {
+    if (!layout.starts_with("megatron")) require_usual_weights(checkpoint);
     Relayout(checkpoint, layout).run();
   } else if (checkpoint.model) {
     use_layout_names(checkpoint);

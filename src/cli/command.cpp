@@ -16,7 +16,7 @@ void add_subcommand(CLI::App& app, const Subcommand& manual, Command& command, s
   subcommand->footer(cat("Examples:\n", manual.examples));
   subcommand
       ->add_option("CKPT", command.checkpoint,
-                   "A folder, a file, an index, or a model id in the Hugging Face cache")
+                   "A folder or a file: a path, s3://, https://, hf://, or a model id in the cache")
       ->type_name("")
       ->required(manual.needs_checkpoint);
   if (const auto& second = manual.second_argument) {

@@ -17,10 +17,27 @@ namespace {
 /// The watchdog's thread may print too.
 std::atomic<std::size_t> drawn_width = 0;
 
+/// mpirun stands between us and the terminal, and is rank 0's parent if it runs on this host. Empty
+/// if this descriptor of its is no terminal.
+std::string terminal_of_mpirun(int descriptor) {
+  if (detect_launcher().kind != Launcher::Kind::mpirun) return "";
+  std::error_code hidden;
+  const std::string target =
+      std::filesystem::read_symlink(cat("/proc/", getppid(), "/fd/", descriptor), hidden);
+  return target.starts_with("/dev/pts/") || target.starts_with("/dev/tty") ? target : "";
+}
+
+/// mpirun keeps no order between the two streams, so on one terminal they are best the same.
+void print_notice(const std::string& text) {
+  static const std::string terminal = terminal_of_mpirun(STDERR_FILENO);
+  static const bool is_shared = !terminal.empty() && terminal == terminal_of_mpirun(STDOUT_FILENO);
+  (is_shared ? std::cout : std::cerr) << text << std::flush;
+}
+
 void print_line(std::string_view kind, const std::string& message) {
   clear_progress();
   // One write, so that a launcher does not mix it with another rank's output.
-  std::cerr << cat("tpload: ", kind, ": ", message, '\n');
+  print_notice(cat("tpload: ", kind, ": ", message, '\n'));
 }
 
 }  // namespace
@@ -55,11 +72,7 @@ std::string first_of_errors(const std::string& first, std::size_t count) {
 bool wants_progress_bar(ShowProgress choice) {
   if (choice != ShowProgress::automatic) return choice == ShowProgress::always;
   if (detect_launcher().kind != Launcher::Kind::mpirun) return isatty(STDERR_FILENO) != 0;
-  // mpirun stands between us and the terminal, and is rank 0's parent if it runs on this host.
-  std::error_code hidden;
-  const std::string target =
-      std::filesystem::read_symlink(cat("/proc/", getppid(), "/fd/2"), hidden);
-  return target.starts_with("/dev/pts/") || target.starts_with("/dev/tty");
+  return !terminal_of_mpirun(STDERR_FILENO).empty();
 }
 
 void draw_progress(const Progress& progress) {
@@ -73,11 +86,11 @@ void draw_progress(const Progress& progress) {
           format_byte_size(progress.bytes_total));
   drawn_width = std::max(drawn_width.load(), line.size());
   line.resize(drawn_width, ' ');
-  std::cerr << '\r' + line;
+  print_notice('\r' + line);
 }
 
 void clear_progress() {
-  if (drawn_width > 0) std::cerr << cat('\r', std::string(drawn_width, ' '), '\r');
+  if (drawn_width > 0) print_notice(cat('\r', std::string(drawn_width, ' '), '\r'));
   drawn_width = 0;
 }
 

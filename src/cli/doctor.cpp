@@ -51,6 +51,24 @@ std::vector<Cell> cells_of(const Checkup& checkup, const RankCheckup& rank) {
                  "exchange_rate", rank.exchange)};
 }
 
+/// What `plan` asks for: the slowest node's rate, and that of all nodes together.
+struct ReadRates {
+  double node = 0;
+  double total = 0;
+};
+
+/// All ranks read at once, so their rates add up.
+std::optional<ReadRates> read_rates(const Checkup& checkup) {
+  std::map<std::string, double> by_host;
+  for (const RankCheckup& rank : checkup.ranks) {
+    if (rank.read.bytes > 0) by_host[rank.host] += rank.read.rate();
+  }
+  if (by_host.empty()) return std::nullopt;
+  ReadRates rates{by_host.begin()->second};
+  for (const auto& [host, rate] : by_host) rates = {std::min(rates.node, rate), rates.total + rate};
+  return rates;
+}
+
 std::string checkup_text(const Checkup& checkup) {
   Table table{{"rank", "host"}};
   for (int rank = 0; rank < std::ssize(checkup.ranks); ++rank) {
@@ -63,6 +81,10 @@ std::string checkup_text(const Checkup& checkup) {
     table.push_back(std::move(row));
   }
   std::string text = format_table(table) + '\n';
+  if (const auto rates = read_rates(checkup)) {
+    text += cat("For plan: --node-read-rate ", fixed_point(rates->node / 1e6, 3),
+                "MB/s --total-read-rate ", fixed_point(rates->total / 1e6, 3), "MB/s\n");
+  }
   for (const std::string& error : checkup.errors) text += cat("* error: ", error, '\n');
   for (const std::string& warning : checkup.warnings) text += cat("* ", warning, '\n');
   return checkup.errors.empty() ? text + "Found nothing that would stop a load\n" : text;
@@ -85,9 +107,12 @@ std::string checkup_json(const Checkup& checkup) {
     row["marked"] = std::move(marked);
     ranks.push_back(std::move(row));
   }
+  const auto rates = read_rates(checkup);
   return dump_json({{"ok", checkup.errors.empty()},
                     {"files", checkup.files < 0 ? Json() : Json(checkup.files)},
                     {"transport", checkup.transport},
+                    {"node_read_rate", rates ? Json(static_cast<int64_t>(rates->node)) : Json()},
+                    {"total_read_rate", rates ? Json(static_cast<int64_t>(rates->total)) : Json()},
                     {"errors", checkup.errors},
                     {"warnings", checkup.warnings},
                     {"ranks", std::move(ranks)}}) +

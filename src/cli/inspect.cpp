@@ -60,7 +60,7 @@ Table summary_table(const Checkpoint& checkpoint) {
       {"dtype", checkpoint.dtype ? cat(*checkpoint.dtype, " (", checkpoint.dtype_source, ")")
                                  : "nothing to cast"},
       {"tensors", cat(checkpoint.tensors.size(), ", ", format_byte_size(checkpoint.bytes()))},
-      {"tp sizes", join(workable_tp_sizes(checkpoint, {}, kLargestListedTp), ", ", 16)}};
+      {"tp sizes", join(workable_tp_sizes(checkpoint, {}), ", ", 16)}};
   const auto list = [&](const char* title, const std::vector<std::string>& names) {
     if (!names.empty()) table.push_back({title, printable(join(names, ", ", 6))});
   };
@@ -74,6 +74,7 @@ void run_inspect(const Command& command) {
   LocalStorage storage;
   const Checkpoint checkpoint = open_checkpoint(
       storage, resolve_checkpoint_path(command.checkpoint), open_settings(command.options));
+  for (const std::string& warning : checkpoint.overlay_warnings) print_warning(warning);
   if (command.flag("json")) {
     std::cout << inspection_json(checkpoint);
   } else {
@@ -90,7 +91,7 @@ Subcommand inspect_subcommand() {
           .examples =
               "  tpload inspect Llama-3.1-8B/\n"
               "  tpload inspect openai-community/gpt2 --json\n",
-          .takes = options_named({"model", "layout", "overlay"}),
+          .takes = options_named({"model", "layout", "overlay", "adapter"}),
           .own_options = {{"json", "", "Print JSON"}},
           .run_alone = run_inspect};
 }

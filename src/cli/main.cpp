@@ -1,6 +1,7 @@
 #include <csignal>
 
 #include "cli/console.h"
+#include "cli/followed_torch.h"
 #include "cli/subcommand.h"
 #include "cli/watchdog.h"
 #include "core/errors.h"
@@ -68,6 +69,7 @@ int run_command(int argc, const char* const* argv) {
   Command command;
   try {
     command = parse_command(argc, argv);
+    follow_torch();
   } catch (const Error& error) {
     if (!detect_launcher().offers_mpi()) throw;
     return run_as_job({}, [&](Job&) { throw Error(error); });

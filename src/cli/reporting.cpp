@@ -11,8 +11,8 @@ namespace tpload {
 
 void require_report_path(const Command& command, const Job& job, const std::string& output_folder) {
   if (job.rank() != 0) return;
-  require_output_path("--report", command.text("report"), command.checkpoint,
-                      command.options.overlays, output_folder);
+  require_output_path("--report", command.text("report"), command.checkpoint, command.options,
+                      output_folder);
 }
 
 void finish_command(const Command& command, Job& job, const Report& report,

@@ -70,15 +70,16 @@ void run_verify(const Command& command, Job& job) {
 }  // namespace
 
 Subcommand verify_subcommand() {
-  return {.name = "verify",
-          .purpose = "Check a checkpoint's weights, or compare them with another's",
-          .examples =
-              "  tpload verify llama-tp8/ --strict\n"
-              "  tpload verify Meta-Llama-3-8B/ llama-hf/\n",
-          .second_argument = {{"OTHER", "A checkpoint in any format, to compare with", false}},
-          .takes = options_named({"model", "device", "staging", "timeout", "io", "threads"}),
-          .own_options = {{"strict", "", "Fail on warnings too"}, {"json", "", "Print JSON"}},
-          .run_in_job = run_verify};
+  return {
+      .name = "verify",
+      .purpose = "Check a checkpoint's weights, or compare them with another's",
+      .examples =
+          "  tpload verify llama-tp8/ --strict\n"
+          "  tpload verify Meta-Llama-3-8B/ llama-hf/\n",
+      .second_argument = {{"OTHER", "A checkpoint in any format, to compare with", false}},
+      .takes = options_named({"model", "adapter", "device", "staging", "timeout", "io", "threads"}),
+      .own_options = {{"strict", "", "Fail on warnings too"}, {"json", "", "Print JSON"}},
+      .run_in_job = run_verify};
 }
 
 }  // namespace tpload

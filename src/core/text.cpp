@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/address.h"
 #include "core/utf8.h"
 
 namespace tpload {
@@ -14,13 +15,15 @@ namespace {
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
+/// Case makes no difference.
 std::size_t edit_distance(std::string_view a, std::string_view b) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   std::vector<std::size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (const char from : a) {
     std::size_t diagonal = row[0]++;
     for (std::size_t j = 1; j < row.size(); ++j) {
-      const std::size_t replaced = diagonal + (from == b[j - 1] ? 0 : 1);
+      const std::size_t replaced = diagonal + (lower(from) == lower(b[j - 1]) ? 0 : 1);
       diagonal = row[j];
       row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
     }
@@ -49,6 +52,8 @@ std::optional<Number> parse_whole(std::string_view text) {
 }  // namespace
 
 std::string printable(std::string_view text) {
+  const std::string shown = without_secrets(text);
+  text = shown;
   std::string safe;
   while (!text.empty()) {
     const auto next = first_character(text);
@@ -66,7 +71,8 @@ std::string printable(std::string_view text) {
 
 std::string in_quotes(std::string_view text) {
   constexpr std::size_t kLongest = 200;
-  return cat('\'', printable(text.substr(0, kLongest)), text.size() > kLongest ? "...'" : "'");
+  const std::string shown = without_secrets(text);
+  return cat('\'', printable(shown.substr(0, kLongest)), shown.size() > kLongest ? "...'" : "'");
 }
 
 std::string counted(std::int64_t count, std::string_view noun) {

@@ -33,6 +33,7 @@ std::string join(const Items& items, std::string_view separator = ", ",
 }
 
 /// Escapes control characters and invalid UTF-8, so that a file's text cannot drive a terminal.
+/// It leaves out the secrets of a URL.
 std::string printable(std::string_view text);
 
 /// `printable`, in single quotes and cut to a readable length.

@@ -1,5 +1,6 @@
 #include "device/cast.h"
 
+#include <atomic>
 #include <cstring>
 
 #include "device/cast_element.h"
@@ -17,11 +18,12 @@ namespace {
 
 template <DType From, DType To>
 bool cast_each(const std::byte* source, std::byte* target, int64_t count) {
+  const bool rounds_once = From == DType::float64 && fp64_rounds_once();
   bool finite = true;
   for (int64_t i = 0; i < count; ++i) {
     BitsOf<From> value = 0;
     std::memcpy(&value, source + i * width(From), sizeof value);
-    const BitsOf<To> cast = cast_element<From, To>(value, TPLOAD_FP64_ROUNDS_ONCE, finite);
+    const BitsOf<To> cast = cast_element<From, To>(value, rounds_once, finite);
     std::memcpy(target + i * width(To), &cast, sizeof cast);
   }
   return finite;
@@ -137,10 +139,17 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace tpload {
+namespace {
+
+std::atomic<bool> torch_rounds_once = true;
+
+}  // namespace
 
 HWY_EXPORT(cast_any);
 
-bool fp64_rounds_once() { return TPLOAD_FP64_ROUNDS_ONCE; }
+bool fp64_rounds_once() { return torch_rounds_once; }
+
+void set_fp64_rounds_once(bool once) { torch_rounds_once = once; }
 
 bool cast_run(DType from, const std::byte* source, DType to, std::byte* target, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(cast_any)(from, source, to, target, count);

@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "core/worker_pool.h"
 #include "device/device.h"
-#include "device/worker_pool.h"
 
 namespace tpload {
 

@@ -64,6 +64,13 @@ Buffer map_host_memory(int64_t bytes) {
   return {start, [mapping, length](std::byte*) { munmap(mapping, length); }};
 }
 
+void prefer_huge_pages(std::byte* data, int64_t bytes) {
+  const auto address = reinterpret_cast<std::intptr_t>(data);
+  const int64_t lead = round_up(address, kHugePage) - address;
+  if (bytes - lead >= kHugePage)
+    madvise(data + lead, round_down(bytes - lead, kHugePage), MADV_HUGEPAGE);
+}
+
 std::vector<Buffer> allocate_host_blocks(const std::vector<int64_t>& sizes) {
   int64_t total = 0;
   for (const int64_t bytes : sizes) total = checked_add(total, round_up(bytes, kTensorAlignment));

@@ -1,2 +1,2 @@
 add_sources(tpload_core
-  engine.cpp landing.cpp reader.cpp)
+  engine.cpp factor_cache.cpp gathering.cpp landing.cpp products.cpp reader.cpp)

@@ -5,7 +5,7 @@
 namespace tpload {
 namespace {
 
-/// Devices and networks must be polled; worker threads wake us themselves.
+/// A device must be polled; worker threads wake us themselves.
 constexpr double kPollSeconds = 100e-6;
 constexpr double kIdleSeconds = 20e-3;
 
@@ -21,10 +21,14 @@ int64_t most_copies_at_once(const Round& round) {
 }  // namespace
 
 Engine::Engine(const Plan& plan, std::span<const Target> targets, const Parts& parts)
-    : plan_(plan), targets_(targets), parts_(parts) {
+    : plan_(plan),
+      targets_(targets),
+      parts_(parts),
+      factors_(parts.factor_bytes, std::ssize(parts.bounces)) {
   readers_.reserve(parts.bounces.size());
   for (const Bounce& bounce : parts.bounces)
-    readers_.emplace_back(parts.files, parts.observer, targets, parts.device.is_host(), bounce);
+    readers_.emplace_back(parts.files, factors_, parts.observer, targets, parts.device.is_host(),
+                          bounce);
   allocate_staging();
 }
 
@@ -44,8 +48,13 @@ void Engine::allocate_staging() {
       outbox = std::max(outbox, round_up(round.outbox_bytes, kPage));
       inbox = std::max(inbox, round_up(std::max(round.inbox_bytes, round.landing_bytes), kPage));
       if (device.is_host()) continue;
-      pinned = std::max(pinned, round_up(Landing(round, readers_.front()).pinned_bytes(), kPage));
       copies = std::max(copies, most_copies_at_once(round));
+      if (parts_.resident != nullptr) {
+        const Gathering gathering(round, *parts_.resident, targets_, nullptr);
+        copies = std::max(copies, std::ssize(gathering.copies));
+        continue;
+      }
+      pinned = std::max(pinned, round_up(Landing(round, readers_.front()).pinned_bytes(), kPage));
     }
   }
   if (count == 0) return;
@@ -85,8 +94,9 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
     watch({bytes_read_, advanced, own_work(reading, copying)});
     if (advanced) continue;
     if (!reading && !copying && !exchanging) break;
-    parts_.pool.wait(exchanging || (copying && !parts_.device.is_host()) ? kPollSeconds
-                                                                         : kIdleSeconds);
+    double pause = copying && !parts_.device.is_host() ? kPollSeconds : kIdleSeconds;
+    if (exchanging) pause = std::min(pause, parts_.transport->poll_seconds());
+    parts_.pool.wait(pause);
   }
   parts_.files.check_unchanged();
 }
@@ -124,16 +134,17 @@ bool Engine::advance_lanes() {
 
 bool Engine::advance(Lane& lane, bool may_exchange) {
   if (!is_done(lane.pending) || (lane.step == Step::ready && !may_exchange)) return false;
-  const bool on_host = parts_.device.is_host();
   switch (lane.step) {
     case Step::done:
       take_round(lane);
-      enter(lane, Step::reading,
-            on_host ? start_reads(lane.round->reads, lane.outbox, WorkerPool::Priority::urgent)
-                    : start_landing(lane));
+      enter(lane, Step::reading, start_reading(lane));
       break;
     case Step::reading:
-      enter(lane, Step::uploading, on_host ? nullptr : start_upload(lane));
+      if (parts_.resident != nullptr) {
+        enter(lane, Step::uploading, start_gathering(lane));
+      } else {
+        enter(lane, Step::uploading, parts_.device.is_host() ? nullptr : start_upload(lane));
+      }
       break;
     case Step::uploading:
       enter(lane, lane.is_local ? Step::done : Step::ready, nullptr);
@@ -185,6 +196,19 @@ PendingPtr Engine::start_reads(std::span<const Read> reads, std::byte* outbox,
       priority);
 }
 
+PendingPtr Engine::start_reading(Lane& lane) {
+  if (parts_.resident != nullptr) return nullptr;
+  if (!parts_.device.is_host()) return start_landing(lane);
+  return start_reads(lane.round->reads, lane.outbox, WorkerPool::Priority::urgent);
+}
+
+PendingPtr Engine::start_gathering(Lane& lane) {
+  Gathering gathering(*lane.round, *parts_.resident, targets_, lane.outbox);
+  bytes_read_ += gathering.bytes;
+  lane.lent = std::move(gathering.lent);
+  return gathering.copies.empty() ? nullptr : lane.copier->run({}, std::move(gathering.copies));
+}
+
 PendingPtr Engine::start_landing(Lane& lane) {
   const std::span tasks = lane.landing.emplace(*lane.round, readers_.front()).tasks();
   return parts_.pool.run(
@@ -231,7 +255,12 @@ PendingPtr Engine::start_exchange(const Lane& lane) {
     receives[*receipt.sole_of].data =
         targets_[receipt.slot].memory.narrowed(receipt.view.box).data();
   }
-  return parts_.transport->exchange(messages(lane.round->sends, lane.outbox), std::move(receives));
+  std::vector<Message> sends = messages(lane.round->sends, lane.outbox);
+  for (Message& send : sends) {
+    if (const auto lent = lane.lent.find(send.data - lane.outbox); lent != lane.lent.end())
+      send.data = lent->second;
+  }
+  return parts_.transport->exchange(std::move(sends), std::move(receives));
 }
 
 Copy Engine::copy_into(int slot, const Dims& at, const Memory& from) const {

@@ -5,7 +5,8 @@
 #include <functional>
 
 #include "core/timeline.h"
-#include "device/worker_pool.h"
+#include "core/worker_pool.h"
+#include "engine/gathering.h"
 #include "engine/landing.h"
 #include "transport/transport.h"
 
@@ -20,10 +21,14 @@ class Engine {
     SourceFiles& files;
     WorkerPool& pool;
     std::span<const Bounce> bounces;  ///< One for each of the pool's threads.
+    int64_t factor_bytes;             ///< What they may hold of products' factors, together.
     Device& device;
     Transport* transport;  ///< May be null if the plan has no messages.
     Timeline& timeline;
     const ReadObserver& observer;  ///< May be empty.
+
+    /// If set, all the files lie in the device's own memory, and the plan has no direct reads.
+    const MemoryFile* resident = nullptr;
   };
 
   struct Status {
@@ -57,6 +62,7 @@ class Engine {
     const Round* round = nullptr;
     bool is_local = false;
     std::optional<Landing> landing;
+    std::map<int64_t, std::byte*> lent;  ///< As in a Gathering.
     Step step = Step::done;
     double since = 0;
     PendingPtr pending;
@@ -70,6 +76,8 @@ class Engine {
   void take_round(Lane& lane);
   PendingPtr start_reads(std::span<const Read> reads, std::byte* outbox,
                          WorkerPool::Priority priority);
+  PendingPtr start_reading(Lane& lane);
+  PendingPtr start_gathering(Lane& lane);
   PendingPtr start_landing(Lane& lane);
   PendingPtr start_upload(const Lane& lane);
   PendingPtr start_exchange(const Lane& lane);
@@ -82,6 +90,7 @@ class Engine {
   const Plan& plan_;
   std::span<const Target> targets_;
   Parts parts_;
+  FactorCache factors_;
   std::vector<Reader> readers_;  ///< One for each worker.
   Buffer host_staging_;
   Buffer device_staging_;

@@ -4,6 +4,8 @@
 
 #include "device/copy.h"
 #include "device/host_memory.h"
+#include "device/sums.h"
+#include "engine/products.h"
 
 namespace tpload {
 namespace {
@@ -12,6 +14,12 @@ constexpr int64_t kAlignment = File::kDirectAlignment;
 
 /// A window of a cached file stays in the core's own cache between the read and the copy.
 constexpr int64_t kCachedWindow = 256 * kKiB;
+
+/// Between two tensors of a remote file, only the records of a zip are worth fetching for nothing.
+constexpr int64_t kRemoteGap = 2 * kKiB;
+
+/// Within a tensor, a shorter run does not repay a request of its own.
+constexpr int64_t kShortestRemoteRun = 256 * kKiB;
 
 Range hull(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
 
@@ -26,9 +34,10 @@ Range bytes_covered(std::span<const Read> reads) {
 Bounce::Bounce(int64_t most_bytes)
     : bytes(round_down(most_bytes, kAlignment)), memory(map_host_memory(bytes)) {}
 
-Reader::Reader(SourceFiles& files, const ReadObserver& observer, std::span<const Target> targets,
-               bool targets_on_host, Bounce bounce)
+Reader::Reader(SourceFiles& files, FactorCache& factors, const ReadObserver& observer,
+               std::span<const Target> targets, bool targets_on_host, Bounce bounce)
     : files_(files),
+      factors_(factors),
       observer_(observer),
       targets_(targets),
       targets_on_host_(targets_on_host),
@@ -44,6 +53,7 @@ std::vector<std::span<const Read>> Reader::group(std::span<const Read> reads) co
   for (auto first = reads.begin(); first != reads.end();) {
     const Access access = files_.access(first->piece->file);
     const int64_t longest = access == Access::cached ? 2 * kMiB : window_bytes(access, false);
+    const int64_t widest_gap = access == Access::remote ? kRemoteGap : cheap_gap(false);
     const auto may_follow = [&](const Piece& piece) {
       return piece.file == first->piece->file && !piece.is_composed() &&
              !first->piece->is_composed();
@@ -53,7 +63,7 @@ std::vector<std::span<const Read>> Reader::group(std::span<const Read> reads) co
     for (; last != reads.end() && may_follow(*last->piece); ++last) {
       const Range wider = hull(covered, last->view.byte_range());
       const int64_t gap = wider.size() - covered.size() - last->view.span();
-      if (wider.size() > longest || (access != Access::cached && gap > cheap_gap(false))) break;
+      if (wider.size() > longest || (access != Access::cached && gap > widest_gap)) break;
       covered = wider;
     }
     runs.emplace_back(first, last);
@@ -126,17 +136,34 @@ void Reader::choose_destinations(const Read& read, std::byte* outbox) {
 }
 
 void Reader::compose(const Read& read, const Outlet& outlet) {
+  const Box& box = read.view.box;
+  // A product is fastest on windows of many rows. Only a cached file can be read in such blocks.
+  if (read.piece->products.empty() || access(read) != Access::cached)
+    return compose_block(*read.piece, box, outlet);
+  constexpr int64_t kBlockColumns = 4096;
+  const int last = box.ndim() - 1;
+  const Range all = box.along(last);
+  for (int64_t begin = all.begin; begin < all.end; begin += kBlockColumns) {
+    const Range columns{begin, std::min(begin + kBlockColumns, all.end)};
+    compose_block(*read.piece, box.with(last, columns), outlet);
+  }
+}
+
+void Reader::compose_block(const Piece& piece, const Box& block, const Outlet& outlet) {
   const int64_t quarter = bounce_.bytes / 4;
-  const std::vector<Piece>& terms = read.piece->terms;
-  for_each_window(View::dense(read.view.box, read.view.dtype), quarter, [&](const View& window) {
+  const std::vector<Piece>& terms = piece.terms;
+  for_each_window(View::dense(block, piece.view.dtype), quarter, [&](const View& window) {
     const Memory result{bounce_.memory.get() + 2 * quarter, View::dense(window.box, window.dtype)};
     const Memory term{result.base + quarter, result.view};
-    gather(terms.empty() ? *read.piece : terms.front(), result);
+    gather(terms.empty() ? piece : terms.front(), result);
     for (std::size_t i = 1; i < terms.size(); ++i) {
       gather(terms[i], term);
-      auto* sums = reinterpret_cast<float*>(result.data());
-      std::transform(sums, sums + window.box.elements(),
-                     reinterpret_cast<const float*>(term.data()), sums, std::plus());
+      add_scaled(reinterpret_cast<const float*>(term.data()), terms[i].scale, window.box.elements(),
+                 reinterpret_cast<float*>(result.data()));
+    }
+    for (const Product& product : piece.products) {
+      add_product(product, block, result, factors_,
+                  [this](const Piece& factor, const Memory& panel) { gather(factor, panel); });
     }
     deliver(result, outlet);
   });
@@ -155,7 +182,8 @@ void Reader::transfer(const View& stored, const Outlet& outlet) {
   const int64_t run = stored.run();
   const int64_t gaps = stored.span() - stored.bytes();
   const bool skips_gaps =
-      gaps > 0 && gaps / (stored.bytes() / run) >= cheap_gap(access_ == Access::cached) * 7 / 8;
+      gaps > 0 && (gaps / (stored.bytes() / run) >= cheap_gap(access_ == Access::cached) * 7 / 8 ||
+                   (access_ == Access::remote && run >= kShortestRemoteRun));
   const int64_t longest = window_bytes(access_, outlet.target == nullptr);
   for_each_window(stored, skips_gaps ? std::min(run, longest) : longest, [&](const View& window) {
     if (read_in_place(window, outlet) || scatter_rows(window, outlet)) return;

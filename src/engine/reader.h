@@ -3,6 +3,7 @@
 #include <span>
 
 #include "device/device.h"
+#include "engine/factor_cache.h"
 #include "engine/target.h"
 #include "schedule/plan.h"
 #include "store/source_files.h"
@@ -26,8 +27,8 @@ Range bytes_covered(std::span<const Read> reads);
 /// pinned memory for a GPU.
 class Reader {
  public:
-  Reader(SourceFiles& files, const ReadObserver& observer, std::span<const Target> targets,
-         bool targets_on_host, Bounce bounce);
+  Reader(SourceFiles& files, FactorCache& factors, const ReadObserver& observer,
+         std::span<const Target> targets, bool targets_on_host, Bounce bounce);
 
   /// Cuts reads into runs for `run`: neighbours in one file, about one request's worth.
   std::vector<std::span<const Read>> group(std::span<const Read> reads) const;
@@ -54,6 +55,7 @@ class Reader {
   int64_t window_bytes(Access access, bool composing) const;
   void choose_destinations(const Read& read, std::byte* outbox);
   void compose(const Read& read, const Outlet& outlet);
+  void compose_block(const Piece& piece, const Box& block, const Outlet& outlet);
   void gather(const Piece& piece, const Memory& memory);
   void use_file(int file);
   void transfer(const View& stored, const Outlet& outlet);
@@ -64,6 +66,7 @@ class Reader {
   void read_stored(Range range, std::byte* target);
 
   SourceFiles& files_;
+  FactorCache& factors_;
   const ReadObserver& observer_;
   std::span<const Target> targets_;
   bool targets_on_host_;

@@ -44,6 +44,20 @@ int64_t Piece::stored_width() const {
   return bytes;
 }
 
+std::optional<Piece> moved_with_terms(const Piece& piece, const PieceMove& move) {
+  std::optional<Piece> moved = move(piece);
+  if (!moved || (piece.terms.empty() && piece.products.empty())) return moved;
+  Piece sum{piece.file, View::dense(moved->view.box, piece.view.dtype, piece.view.offset)};
+  for (const Piece& term : piece.terms)
+    sum.terms.emplace_back(move(term).value()).scale = term.scale;
+  sum.products = piece.products;
+  for (Product& product : sum.products) {
+    for (ProductFactor* factor : {&product.left, &product.right})
+      factor->first_layer = move(factor->first_layer).value();
+  }
+  return sum;
+}
+
 void check_tiling(const Dims& shape, std::vector<Box> boxes) {
   int64_t covered = 0;
   for (const Box& box : boxes) {

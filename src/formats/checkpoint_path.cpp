@@ -1,11 +1,11 @@
 #include "formats/checkpoint_path.h"
 
 #include <filesystem>
-#include <fstream>
 
+#include "core/address.h"
 #include "core/text.h"
-#include "formats/hugging_face/hub_cache.h"
 #include "formats/readers.h"
+#include "store/hub_home.h"
 
 namespace tpload {
 namespace {
@@ -28,15 +28,13 @@ std::string with_rank_folder_named(const std::string& path) {
 std::string resolve_checkpoint_path(const std::string& checkpoint) {
   std::error_code error;
   if (checkpoint.empty()) return checkpoint;
+  if (is_address(checkpoint)) return admit_address(checkpoint);
   if (std::filesystem::exists(checkpoint, error)) return with_rank_folder_named(checkpoint);
   const std::vector<std::string> id_and_revision = split_text(checkpoint, '@');
   const std::vector<std::string> parts = split_text(id_and_revision.front(), '/');
   if (parts.size() > 2 || parts.front().empty()) return checkpoint;
-  const std::string repository = cat(hub_cache_folder(), "/models--", join(parts, "--"));
-  std::string revision = id_and_revision.size() > 1 ? id_and_revision[1] : "main";
-  std::ifstream(cat(repository, "/refs/", revision)) >> revision;
-  const std::string snapshot = cat(repository, "/snapshots/", revision);
-  return std::filesystem::is_directory(snapshot, error) ? snapshot : checkpoint;
+  const std::string revision = id_and_revision.size() > 1 ? id_and_revision[1] : "main";
+  return cached_snapshot(id_and_revision.front(), revision).value_or(checkpoint);
 }
 
 }  // namespace tpload

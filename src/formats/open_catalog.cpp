@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include "core/address.h"
 #include "core/errors.h"
 #include "core/json.h"
 #include "formats/readers.h"
@@ -78,6 +79,10 @@ WeightSet choose_set(Storage& storage, const std::string& path, const Entry& fol
     if (set != chosen) catalog.other_sets.push_back(set->names.front());
   }
   if (chosen == sets.end()) return lone_weight_set(named);
+  if (!named.empty() && chosen->needs_folder) {
+    throw refusal(printable(path), ": holds one rank's slices; pass its folder, with every rank's ",
+                  "files and no other checkpoint in it");
+  }
   if (named.empty() && !chosen->conventional && sets.size() > 1) {
     throw refusal(printable(path), ": holds several checkpoints; pass one of ",
                   printable(chosen->names.front() + ", " + join(catalog.other_sets, ", ", 8)));
@@ -91,7 +96,7 @@ Catalog open_catalog(Storage& storage, const std::string& path) {
   Entry folder = storage.look(path);
   if (folder.kind == Entry::Kind::missing) {
     throw failure(printable(path), ": ", folder.cause,
-                  path.starts_with('/') || path.starts_with('.')
+                  path.starts_with('/') || path.starts_with('.') || is_address(path)
                       ? ""
                       : " (a model id must already be in the Hugging Face cache)");
   }
@@ -103,6 +108,10 @@ Catalog open_catalog(Storage& storage, const std::string& path) {
     named = name_of(path);
     catalog.folder = folder_of(path);
     folder = storage.look(catalog.folder);
+    // A server that lists nothing is asked only for the usual names.
+    if (!folder.has_file(named)) {
+      folder.files.insert(std::ranges::upper_bound(folder.files, named, natural_less), named);
+    }
   }
   if (is_in_megatron_rank(catalog.folder, folder, named)) {
     return open_catalog(storage, folder_of(folder_of(path_join(catalog.folder, ""))));

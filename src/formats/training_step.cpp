@@ -21,11 +21,10 @@ void read_training_step(Storage& storage, const std::string& path, Catalog& cata
   const Entry folder = storage.look(path);
   if (folder.has_file("config.json")) catalog.config_path = path_join(path, "config.json");
   const bool from_megatron = folder.has_file("metadata.json") || folder.has_file("common.pt");
-  if (folder.has_file(kDcpMetadata)) {
-    const DcpMetadata metadata = read_dcp_metadata(storage, path);
-    read_dcp_tensors(storage, path, metadata, catalog);
-    if (from_megatron || !metadata.megatron_state.empty()) {
-      adopt_megatron_dist(storage, path, folder, metadata, catalog);
+  if (const auto metadata = find_dcp_metadata(storage, path, folder)) {
+    read_dcp_tensors(storage, path, *metadata, catalog);
+    if (from_megatron || !metadata->megatron_state.empty()) {
+      adopt_megatron_dist(storage, path, folder, *metadata, catalog);
     }
   } else if (const auto ranks = megatron_rank_folders(folder); !ranks.empty()) {
     read_megatron(storage, path, ranks, catalog);

@@ -91,6 +91,13 @@ std::vector<std::string> parse_weight_files(Storage& storage, const std::vector<
 }
 
 std::vector<StoredTensor> take_tensors(FileContents contents, int file, Catalog& catalog) {
+  for (const auto& [name, origin] : contents.origins) {
+    if (std::ranges::all_of(origin, [](int64_t offset) { return offset == 0; })) continue;
+    throw failure(printable(catalog.files[file].path), ": holds only the part of ", in_quotes(name),
+                  " from ", origin,
+                  " on; pass the folder of all the shard- files, under the names ",
+                  "that they were saved with");
+  }
   if (catalog.format.empty()) catalog.format = contents.format;
   std::ranges::move(contents.skipped, std::back_inserter(catalog.skipped));
   std::vector<StoredTensor> tensors;

@@ -87,15 +87,16 @@ std::optional<WeightSet> find_training_step(const Entry& folder) {
   const auto read = [](Storage& storage, Catalog& catalog) {
     read_training_step(storage, catalog.folder, catalog);
   };
-  if (folder.has_file(kDcpMetadata) || !names_like(folder.files, "*.distcp").empty())
-    return described_set(kDcpMetadata, names_like(folder.files, "*.distcp"), read);
+  const std::vector<std::string> files = names_like(folder.files, "@(*.distcp|__#.metadata)");
+  if (folder.has_file(kDcpMetadata) || !files.empty())
+    return described_set(kDcpMetadata, files, read);
   if (const auto ranks = megatron_rank_folders(folder); !ranks.empty())
     return WeightSet{ranks, true, false, read};
   return std::nullopt;
 }
 
 bool is_part_of_a_set(std::string_view name) {
-  return is_index(name) || name.ends_with(".distcp") || name == kDcpMetadata ||
+  return is_index(name) || name.ends_with(".distcp") || name.ends_with(kDcpMetadata) ||
          name == kMegatronTracker || name == kManifestName || name == kUnfinishedMarker ||
          std::ranges::any_of(kWeightEndings, [&](auto end) { return name.ends_with(end); });
 }
@@ -127,6 +128,12 @@ std::vector<WeightSet> find_weight_sets(const Entry& folder) {
     sets.push_back(described_set(kMegatronTracker, {}, read_tracked_step));
   } else if (auto step = find_training_step(folder)) {
     sets.push_back(std::move(*step));
+  }
+  if (const auto names = names_like(folder.files, kSlicedSafetensors); !names.empty()) {
+    const auto read = [names](Storage& storage, Catalog& catalog) {
+      read_sliced_safetensors(storage, names, catalog);
+    };
+    sets.push_back({.names = names, .conventional = true, .read = read, .needs_folder = true});
   }
   add_named(kMistralNames);
 

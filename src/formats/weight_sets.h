@@ -20,6 +20,9 @@ struct WeightSet {
 
   bool prefers_params_json = false;
   std::function<void(Storage&, Catalog&)> read;
+
+  /// Its files look like checkpoints of their own, so one of them does not stand for all.
+  bool needs_folder = false;
 };
 
 /// The sets in a folder, the preferred one first. docs/formats.md gives the rule.

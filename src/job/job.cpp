@@ -69,7 +69,8 @@ void Job::run(const std::function<void()>& work) {
     const Error verdict = fail(current_error());
     for (const auto& undo : std::exchange(undos_, {})) undo();
     if (peers_) peers_->close();
-    throw Error(verdict);
+    if (hooks_.aftermath.empty()) throw Error(verdict);
+    throw Error(verdict.kind(), cat(verdict.what(), '\n', hooks_.aftermath));
   }
   if (peers_) peers_->close();
 }

@@ -33,6 +33,9 @@ class Job {
 
     /// Called very often, for as long as the driving thread is not stuck. It must not throw.
     std::function<void(const std::string& phase)> on_step;
+
+    /// A line that `run` adds to any error, about what the failure leaves behind.
+    std::string aftermath;
   };
 
   using Combine = std::function<std::string(std::vector<std::string> by_rank)>;
@@ -56,6 +59,7 @@ class Job {
   // The rest is for `work` to call.
 
   void enter(std::string phase, int64_t bytes_total = 0);
+  void set_aftermath(std::string line) { hooks_.aftermath = std::move(line); }
 
   /// Collective: rank 0 combines every rank's bytes, and all get the result.
   std::string reduce(std::string mine, const Combine& combine);

@@ -3,9 +3,11 @@
 #include <filesystem>
 #include <set>
 
+#include "core/address.h"
 #include "core/errors.h"
 #include "core/lists.h"
 #include "core/wire.h"
+#include "core/worker_pool.h"
 
 namespace tpload {
 namespace {
@@ -111,6 +113,11 @@ JobStorage::JobStorage(Job& job, std::string own_path) : job_(job), own_path_(st
   path_ = from_wire<std::string>(all.front());
   std::map<std::string, std::size_t> site_of;
   for (int rank = 0; rank < job.size(); ++rank) {
+    if (const auto theirs = from_wire<std::string>(all[rank]);
+        theirs != path_ && (is_address(theirs) || is_address(path_))) {
+      throw refusal(job.describe(0), " was given ", in_quotes(path_), ", and ", job.describe(rank),
+                    ' ', in_quotes(theirs), "; give every rank the same address");
+    }
     const std::size_t site = site_of.emplace(all[rank], sites_.size()).first->second;
     if (site == sites_.size()) sites_.emplace_back();
     sites_[site].push_back(rank);
@@ -129,7 +136,7 @@ std::string JobStorage::local_path(const std::string& path) const {
   return path;
 }
 
-Entry JobStorage::look(const std::string& path) {
+Entry JobStorage::look_locally(const std::string& path) {
   const Answers answers =
       gather_distinct(job_, leads_site() ? to_wire(LocalStorage().look(local_path(path))) : "");
   auto merged = from_wire<Entry>(answers.texts.front());
@@ -148,6 +155,30 @@ Entry JobStorage::look(const std::string& path) {
   merged.files.assign(files.begin(), files.end());
   merged.folders.assign(folders.begin(), folders.end());
   return merged;
+}
+
+std::vector<std::string> JobStorage::ask_server(const std::string& path, std::size_t count,
+                                                const Answer& answer) {
+  const auto rank = static_cast<std::size_t>(job_.rank());
+  const auto ranks = static_cast<std::size_t>(job_.size());
+  std::vector<std::string> own((count + ranks - 1 - rank) / ranks);
+  const auto store = store_of(path);
+  const std::string work = "fetching " + printable(count == 1 ? path : folder_of(path));
+  int64_t fetched = store->bytes_fetched();
+  run_on_threads(
+      own.size(), kQuestionsAtOnce, [&](std::size_t i) { own[i] = answer(rank + i * ranks); },
+      [&] {
+        const int64_t before = std::exchange(fetched, store->bytes_fetched());
+        job_.poll(0, fetched > before, work);
+      });
+  return from_wire<std::vector<std::string>>(
+      job_.reduce(to_wire(own), [&](const std::vector<std::string>& wires) {
+        auto by_rank = transformed(wires, from_wire<std::vector<std::string>>);
+        std::vector<std::string> answers(count);
+        for (std::size_t i = 0; i < count; ++i)
+          answers[i] = std::move(by_rank[i % ranks][i / ranks]);
+        return to_wire(answers);
+      }));
 }
 
 JobStorage::Survey JobStorage::survey(const std::vector<std::string>& paths) {
@@ -183,8 +214,9 @@ JobStorage::Survey JobStorage::survey(const std::vector<std::string>& paths) {
   return found;
 }
 
-void JobStorage::remember(const std::string& path, const Survey& found, std::size_t file) {
-  Location& location = locations_[path] = {local_path(path)};
+Location JobStorage::location_of(const std::string& path, const Survey& found,
+                                 std::size_t file) const {
+  Location location{local_path(path)};
   std::vector<int> groups;
   int64_t readers = 0;
   for (const FileCopy& copy : found.copies[file]) {
@@ -194,23 +226,24 @@ void JobStorage::remember(const std::string& path, const Survey& found, std::siz
       readers += std::ssize(found.groups[group]);
     }
   }
-  if (readers == job_.size()) return;
+  if (readers == job_.size()) return location;
   for (const int group : groups)
     std::ranges::copy(found.groups[group], std::back_inserter(location.readers));
   std::ranges::sort(location.readers);
+  return location;
 }
 
 bool JobStorage::sees(const std::string& path) const {
-  const std::vector<int>& readers = locations_.at(path).readers;
+  const std::vector<int>& readers = locate(path).readers;
   return readers.empty() || std::ranges::binary_search(readers, job_.rank());
 }
 
-std::vector<Parsed> JobStorage::parse_each(const std::vector<std::string>& paths,
-                                           const Parser& parser) {
+std::vector<Parsed> JobStorage::parse_locally(const std::vector<std::string>& paths,
+                                              const Parser& parser) {
   const Survey found = survey(paths);
   std::vector<Reading> own;
   for (std::size_t file = 0; file < paths.size(); ++file) {
-    if (!locations_.contains(paths[file])) remember(paths[file], found, file);
+    if (!is_located(paths[file])) remember(paths[file], location_of(paths[file], found, file));
     const std::vector<FileCopy>& copies = found.copies[file];
     if (std::ranges::count(copies, job_.rank(), &FileCopy::parser) == 0) continue;
     own.push_back(read_copy(local_path(paths[file]), parser, copies.size() > 1));
@@ -262,8 +295,10 @@ std::vector<JobStorage::Probed> JobStorage::probe(const std::vector<std::string>
   Probing own{static_cast<std::size_t>(std::ranges::find(site, job_.rank()) - site.begin()),
               site.size()};
   for (std::size_t file = own.first; file < paths.size(); file += own.step) {
-    const std::string& path = locations_.at(paths[file]).path;
-    const auto probe_file = [&] { return open_file(path)->best_access(); };
+    const std::string& path = locate(paths[file]).path;
+    const auto probe_file = [&] {
+      return is_address(path) ? Access::remote : open_file(path)->best_access();
+    };
     own.accesses.push_back(sees(paths[file]) ? within(printable(path), probe_file)
                                              : Access::cached);
     job_.poll(0, true, "probing the storage");

@@ -16,11 +16,6 @@ class JobStorage final : public Storage {
   /// The checkpoint as rank 0 names it. All other paths here are in those terms.
   const std::string& path() const { return path_; }
 
-  Entry look(const std::string& path) override;
-  std::vector<Parsed> parse_each(const std::vector<std::string>& paths,
-                                 const Parser& parser) override;
-  Location locate(const std::string& path) const override { return locations_.at(path); }
-
   /// Whether this rank can see a parsed file.
   bool sees(const std::string& path) const;
 
@@ -37,10 +32,16 @@ class JobStorage final : public Storage {
   struct FileCopy;
   struct Survey;
 
+  Entry look_locally(const std::string& path) override;
+  std::vector<Parsed> parse_locally(const std::vector<std::string>& paths,
+                                    const Parser& parser) override;
+  std::vector<std::string> ask_server(const std::string& path, std::size_t count,
+                                      const Answer& answer) override;
+
   std::string local_path(const std::string& path) const;
   bool leads_site() const { return sites_[site_].front() == job_.rank(); }
   Survey survey(const std::vector<std::string>& paths);
-  void remember(const std::string& path, const Survey& found, std::size_t file);
+  Location location_of(const std::string& path, const Survey& found, std::size_t file) const;
   std::string combine_readings(const Survey& found, const std::vector<std::string>& by_rank) const;
 
   Job& job_;
@@ -48,7 +49,6 @@ class JobStorage final : public Storage {
   std::string path_;
   std::vector<std::vector<int>> sites_;  ///< Each one's ranks, in order.
   std::size_t site_ = 0;
-  std::map<std::string, Location> locations_;
 };
 
 }  // namespace tpload

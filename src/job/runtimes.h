@@ -20,6 +20,13 @@ struct GpuSupport {
 
 GpuSupport find_gpu_support();
 
+/// For a process that loads no torch: the NCCL to open with the GPU path. Call it before any
+/// thread.
+void choose_nccl(std::string library);
+
+/// For a process whose torch could not hold a GPU's tensors.
+void forgo_gpus();
+
 /// The ranks that mpirun or srun started; null for a lone process. Refuses a launch whose tasks
 /// cannot reach each other.
 std::unique_ptr<Peers> connect_launched_ranks(double timeout_seconds);

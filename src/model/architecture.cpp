@@ -33,7 +33,9 @@ std::vector<std::pair<std::string, SpecField>> members_of(const SpecField& root,
   return field ? field->members() : std::vector<std::pair<std::string, SpecField>>();
 }
 
+/// Null removes the inherited ones.
 void append_texts(const SpecField& root, const char* key, std::vector<std::string>& all) {
+  if (root.raw().contains(key) && root.raw().at(key).is_null()) all.clear();
   if (const auto field = root.find(key)) std::ranges::move(field->texts(), std::back_inserter(all));
 }
 
@@ -99,10 +101,12 @@ class ArchitectureReader {
     const SpecField root(files_.emplace_back(parse_ordered_json(text)));
     root.allow_only({"model_types", "extends", "base_prefix", "defaults", "sizes", "splits",
                      "parts", "blocks", "modules", "ignored", "keep_fp32", "keep_fp32_strict",
-                     "keep_stored", "no_split", "layouts"});
+                     "keep_stored", "unquantized", "no_split", "layouts", "complete"});
     if (const auto base = root.find("extends")) apply(builtin_text(*base));
     const auto types = root.find("model_types");
     result_.model_types = types ? types->texts() : std::vector<std::string>();
+    const auto complete = root.find("complete");
+    result_.is_complete = complete && complete->flag();
     if (const auto prefix = root.find("base_prefix")) result_.base_prefix = prefix->text();
     for (const auto& [key, field] : members_of(root, "defaults")) {
       result_.defaults[key] = field.raw().dump();
@@ -117,10 +121,13 @@ class ArchitectureReader {
     if (const auto modules = root.find("modules")) read_node(*modules, result_.root, 0);
     if (const auto ignored = root.find("ignored")) read_ignored(*ignored);
     append_texts(root, "keep_stored", result_.keep_stored);
+    append_texts(root, "unquantized", result_.unquantized);
     append_texts(root, "keep_fp32", result_.keep_fp32);
     append_texts(root, "keep_fp32_strict", result_.keep_fp32_strict);
     if (const auto classes = root.find("no_split")) result_.no_split = classes->texts();
-    if (const auto layouts = root.find("layouts")) read_layouts(*layouts, result_.layouts);
+    for (const auto& [key, field] : root.members()) {
+      if (key == "layouts") read_layouts(field, result_.layouts);  // `find` would pass over null.
+    }
   }
 
   /// It may name sizes only, so that a misspelling is caught.
@@ -158,12 +165,13 @@ class ArchitectureReader {
   }
 
   void read_part(const std::string& name, const SpecField& field) {
-    field.allow_only({"model_type", "config", "sizes"});
+    field.allow_only({"model_type", "config", "sizes", "module"});
     Architecture::Part part{read_open_expression(field.at("model_type")),
                             field.at("config").text()};
     for (const auto& [size, value] : members_of(field, "sizes")) {
       part.sizes[size] = read_expression(value);
     }
+    if (const auto module = field.find("module")) part.module = module->text();
     result_.parts[name] = std::move(part);
   }
 
@@ -208,12 +216,20 @@ class ArchitectureReader {
       node.tied_to = field.text();
     } else if (key == "@tied_if") {
       node.tie_condition = read_expression(field);
+    } else if (key == "@transposed_if") {
+      node.transpose_condition = read_expression(field);
     } else if (key == "@computed") {
       node.computed = read_computed(field);
     } else if (key == "@expert") {
       node.is_expert = field.flag();
       if (placeholder_in(node.component).empty())
         field.reject("belongs on a repeat, such as 'experts.{experts}'");
+    } else if (key == "@optional") {
+      node.is_optional = field.flag();
+    } else if (key == "@extra") {
+      node.extra = read_expression(field);
+      if (placeholder_in(node.component).empty())
+        field.reject("belongs on a repeat, such as 'layers.{layers}'");
     } else if (key == "@stacks_experts") {
       node.stacks_experts = field.flag();
     } else if (key == "@parts") {
@@ -225,7 +241,8 @@ class ArchitectureReader {
     } else if (key != "@after") {
       field.reject("unknown key" +
                    suggest(key, {"@shape", "@class", "@if", "@tied_to", "@tied_if", "@computed",
-                                 "@expert", "@stacks_experts", "@parts", "@use", "@after"}));
+                                 "@expert", "@stacks_experts", "@parts", "@use", "@after",
+                                 "@optional", "@extra", "@transposed_if"}));
     }
   }
 
@@ -270,6 +287,11 @@ class ArchitectureReader {
   void check_node(const SpecField& field, const Node& node) const {
     if (!node.tie_condition.empty() && node.tied_to.empty())
       field.reject("has '@tied_if' without '@tied_to'");
+    if (node.is_expert && !node.extra.empty()) field.reject("experts cannot have '@extra'");
+    if (!node.transpose_condition.empty() &&
+        (!node.shape || node.shape->size() < (node.stacks_experts ? 3U : 2U))) {
+      field.reject("'@transposed_if' needs two axes, besides one of experts");
+    }
     if (!node.shape) {
       if (!node.tied_to.empty() || node.computed || node.stacks_experts)
         field.reject("lacks '@shape'");
@@ -277,6 +299,8 @@ class ArchitectureReader {
     }
     if (!node.children.empty() || !node.parts.empty())
       field.reject("is both a tensor and a module");
+    if (node.is_optional || !node.extra.empty())
+      field.reject("'@optional' and '@extra' belong on a module, not on a tensor");
     if (node.stacks_experts &&
         (node.shape->empty() || result_.splits.contains(node.shape->front().front()))) {
       field.reject("'@stacks_experts' needs a first axis that is the number of experts");

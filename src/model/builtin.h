@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string_view>
 #include <vector>
 
@@ -12,5 +13,8 @@ struct BuiltinArchitecture {
 
 /// The architecture files in configs/, as they were at build time.
 const std::vector<BuiltinArchitecture>& builtin_architectures();
+
+/// The texts of the files in configs/settings/, by name.
+const std::map<std::string_view, std::string_view>& builtin_settings_tables();
 
 }  // namespace tpload

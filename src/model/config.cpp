@@ -54,7 +54,7 @@ std::optional<ModelConfig::DeclaredDType> ModelConfig::dtype() const {
 }
 
 bool ModelConfig::is_quantized() const {
-  return find("quantization_config").is_object() ||
+  return !quantizer_files.empty() || find("quantization_config").is_object() ||
          find("text_config.quantization_config").is_object();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -35,6 +36,9 @@ class ModelConfig {
   std::optional<DeclaredDType> dtype() const;
 
   bool is_quantized() const;
+
+  /// The texts of a quantiser's own files beside it, by name.
+  std::map<std::string, std::string> quantizer_files;
 
  private:
   std::string path_;

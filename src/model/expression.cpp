@@ -16,8 +16,10 @@ constexpr std::array<std::array<std::string_view, 6>, 6> kOperators{
     {{"??"}, {"||"}, {"&&"}, {"==", "!=", "<=", ">=", "<", ">"}, {"+", "-"}, {"*", "/", "%"}}};
 
 /// Those of one argument, of two, and of three.
-constexpr std::array<std::array<std::string_view, 7>, 3> kFunctions{
-    {{"floor", "ceil", "length", "first", "last", "rows", "stored"}, {"round_up", "has"}, {"if"}}};
+constexpr std::array<std::array<std::string_view, 9>, 3> kFunctions{
+    {{"floor", "ceil", "length", "first", "last", "rows", "stored", "known", "letters"},
+     {"round_up", "has", "item"},
+     {"if"}}};
 
 double as_number(const Value& value) {
   if (value.is_boolean()) return value.get<bool>() ? 1 : 0;
@@ -45,6 +47,30 @@ Value apply_operator(std::string_view sign, const Value& left, const Value& righ
   return finite_or_unknown(sign == "*" ? a * b : sign == "/" ? a / b : std::fmod(a, b));
 }
 
+/// One value stands for a whole list of its like, as configs give one size for every layer.
+Value item_of(const Value& list, double place) {
+  if (!list.is_array() && !list.is_string()) return list;
+  const std::size_t size =
+      list.is_array() ? list.size() : list.get_ref<const std::string&>().size();
+  if (place < 0 || place >= static_cast<double>(size) || place != std::floor(place)) return {};
+  const auto index = static_cast<std::size_t>(place);
+  return list.is_array() ? list[index] : Value(list.get_ref<const std::string&>().substr(index, 1));
+}
+
+/// transformers pads the numbers of layers with zeros when it writes them as keys.
+Value member_of(const Value& object, const Value& key) {
+  for (const auto& [name, member] : object.items()) {
+    if (key.is_string() ? key == name : parse_number(name) == as_number(key)) return member;
+  }
+  return {};
+}
+
+Value letters_of(const std::string& text) {
+  Value letters = Value::array();
+  for (const char letter : text) letters.push_back(std::string(1, letter));
+  return letters;
+}
+
 /// A value that is no list counts as a list of one.
 Value apply_function(std::string_view function, const Value& first, const Value& last) {
   if (last.is_null()) return {};
@@ -53,6 +79,9 @@ Value apply_function(std::string_view function, const Value& first, const Value&
   if (function == "round_up") {
     return finite_or_unknown(std::ceil(as_number(first) / as_number(last)) * as_number(last));
   }
+  if (function == "item")
+    return first.is_object() ? member_of(first, last) : item_of(first, as_number(last));
+  if (function == "letters") return letters_of(JsonField(first).text());
   if (function == "length") return first.size();
   if (function != "has")
     return first.empty() ? Value() : function == "first" ? first.front() : first.back();
@@ -130,6 +159,7 @@ class Evaluator {
                     counted(std::ssize(given), "argument"));
     }
     const Value& first = given.front();
+    if (function == "known") return !first.is_null();
     if (first.is_null()) return {};
     if (function == "if") return given[as_number(first) != 0 ? 1 : 2];
     if (function != "rows" && function != "stored")

@@ -66,7 +66,12 @@ LayoutSpec LayoutSpec::under(const std::string& prefix) const {
 }
 
 void read_layouts(const JsonField<Json>& field, LayoutSpecs& layouts) {
+  if (field.raw().is_null()) return layouts.clear();
   for (const auto& [name, given] : field.members()) {
+    if (name == "*" && given.raw().is_null()) {
+      std::erase_if(layouts, [&](const auto& each) { return !field.raw().contains(each.first); });
+      continue;
+    }
     if (name == "hf" || name == "native") given.reject("that layout cannot be redefined");
     if (given.raw().is_null()) {
       layouts.erase(name);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/errors.h"
+#include "core/lists.h"
 #include "core/view.h"
 #include "model/sizes.h"
 
@@ -24,6 +25,7 @@ struct Blueprint {
   Architecture architecture;
   Sizes sizes;
   std::string prefix;  ///< The module that it is being added to.
+  std::string taken;   ///< Its own module that `prefix` stands for; empty for its root.
 
   Blueprint(Architecture given, const ModelConfig& config, const std::string& section,
             StoredRows rows)
@@ -51,6 +53,7 @@ class ModelBuilder {
     std::string name;
     int parent = -1;
     std::optional<ModelTensor::Expert> expert;
+    bool is_extra = false;
   };
 
   /// A part of an unknown type gets no rules, so its tensors load whole at tp 1.
@@ -68,15 +71,8 @@ class ModelBuilder {
   }
 
   static std::vector<std::string> ignored_names(Blueprint& from) {
-    std::vector<std::string> names;
-    for (const std::string& pattern : from.architecture.ignored) {
-      std::string& name = names.emplace_back();
-      for (const std::string& component : split_text(pattern, '.')) {
-        const std::string size(placeholder_in(component));
-        name = dotted(name, size.empty() ? component : std::to_string(from.sizes.count(size, 0)));
-      }
-    }
-    return names;
+    return transformed(from.architecture.ignored,
+                       [&](const std::string& pattern) { return from.sizes.filled(pattern); });
   }
 
   static void check_entries(int64_t entries) {
@@ -88,8 +84,11 @@ class ModelBuilder {
     check_entries(++entries_);
     if (node.shape) return add_tensor(from, node, std::move(place));
     if (!from.sizes.holds(node.condition)) return;
-    model_.modules.push_back({place.name, node.class_name, place.parent});
-    place.parent = static_cast<int>(model_.modules.size()) - 1;
+    const int own = static_cast<int>(model_.modules.size());
+    const int outer = place.parent < 0 ? -1 : model_.modules[place.parent].optional;
+    model_.modules.push_back({place.name, node.class_name, place.parent,
+                              node.is_optional || place.is_extra ? own : outer});
+    place.parent = own;
     for (const std::string& part : node.parts) add_part(part, place);
     add_children(from, node, place);
   }
@@ -106,7 +105,8 @@ class ModelBuilder {
 
   void add_repeats(Blueprint& from, const Node& node, const Place& inside) {
     const std::string size(placeholder_in(node.component));
-    const int64_t count = from.sizes.count(size, 0);
+    const int64_t regular = from.sizes.count(size, 0);
+    const int64_t count = regular + (node.extra.empty() ? 0 : from.sizes.count(node.extra, 0));
     const int64_t entries_before = entries_;
     const std::size_t tensors_before = model_.tensors.size();
     const std::size_t modules_before = model_.modules.size();
@@ -115,7 +115,7 @@ class ModelBuilder {
       index = i;
       add(from, node,
           {dotted(inside.name, std::to_string(i)), inside.parent,
-           node.is_expert ? ModelTensor::Expert{i, count} : inside.expert});
+           node.is_expert ? ModelTensor::Expert{i, count} : inside.expert, i >= regular});
       if (i > 0) continue;
       // The first repeat shows what the others will need.
       check_entries(entries_before + (entries_ - entries_before) * count);
@@ -130,14 +130,25 @@ class ModelBuilder {
     if (found == parts_.end()) return share_layouts({}, "");
     Blueprint& part = found->second;
     part.prefix = inside.name;
+    part.taken = main_.architecture.parts.at(name).module;
     within(printable(main_.architecture.parts.at(name).section),
-           [&] { add_children(part, part.architecture.root, inside); });
+           [&] { add_children(part, taken_node(part), inside); });
     std::ranges::move(ignored_names(part), std::back_inserter(model_.architecture.ignored));
-    for (const auto list : {&Architecture::keep_fp32, &Architecture::keep_fp32_strict,
-                            &Architecture::keep_stored, &Architecture::no_split}) {
+    for (const auto list :
+         {&Architecture::keep_fp32, &Architecture::keep_fp32_strict, &Architecture::keep_stored,
+          &Architecture::unquantized, &Architecture::no_split}) {
       std::ranges::copy(part.architecture.*list, std::back_inserter(model_.architecture.*list));
     }
-    share_layouts(part.architecture.layouts, inside.name);
+    share_layouts(part.taken.empty() ? part.architecture.layouts : LayoutSpecs(), inside.name);
+  }
+
+  static const Node& taken_node(const Blueprint& part) {
+    const Node& root = part.architecture.root;
+    if (part.taken.empty()) return root;
+    const auto found = std::ranges::find(root.children, part.taken, &Node::component);
+    if (found != root.children.end()) return *found;
+    throw refusal("the architecture ", in_quotes(part.architecture.name), " has no module ",
+                  in_quotes(part.taken), "; correct the part's 'module'");
   }
 
   /// Keeps the layouts that every part so far has.
@@ -167,7 +178,9 @@ class ModelBuilder {
     tensor.expert = place.expert;
     tensor.stacks_experts = node.stacks_experts;
     if (!node.tied_to.empty() && from.sizes.holds(node.tie_condition)) {
-      ties_.emplace_back(model_.tensors.size() - 1, dotted(from.prefix, node.tied_to));
+      std::string_view first = node.tied_to;
+      if (first.starts_with(from.taken + '.')) first.remove_prefix(from.taken.size() + 1);
+      ties_.emplace_back(model_.tensors.size() - 1, dotted(from.prefix, first));
     }
   }
 
@@ -175,7 +188,10 @@ class ModelBuilder {
   ModelTensor shared_shape(Blueprint& from, const Node& node) {
     if (const auto known = shaped_.find(&node); known != shaped_.end()) return known->second;
     const int64_t index_reads = from.sizes.index_reads();
-    ModelTensor tensor = shaped(from, *node.shape);
+    std::vector<Architecture::AxisSpec> axes = *node.shape;
+    if (!node.transpose_condition.empty() && from.sizes.holds(node.transpose_condition))
+      std::swap(axes[axes.size() - 2], axes.back());
+    ModelTensor tensor = shaped(from, axes);
     if (from.sizes.index_reads() == index_reads) shaped_.emplace(&node, tensor);
     return tensor;
   }
@@ -189,8 +205,13 @@ class ModelBuilder {
       }
       SplitRule rule{tensor.shape.size()};
       int64_t extent = 0;
-      for (const std::string& name : axis)
+      for (const std::string& name : axis) {
+        // Which sections an axis has may depend on the config. An axis needs one.
+        const bool may_be_absent = !rule.sections.empty() || &name != &axis.back();
+        if (may_be_absent && from.sizes.count(from.architecture.splits.at(name).unit, 0) == 0)
+          continue;
         extent = checked_add(extent, rule.sections.emplace_back(split(from, name)).extent());
+      }
       tensor.shape.push_back(extent);
       tensor.split = std::make_shared<SplitRule>(std::move(rule));
     }

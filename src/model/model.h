@@ -14,6 +14,10 @@ struct Module {
   std::string name;  ///< Empty for the whole model.
   std::string class_name;
   int parent = -1;
+
+  /// The innermost optional module that it is or lies in, or -1. A checkpoint has all of such a
+  /// module or none of it, and it is no layer of the pipeline.
+  int optional = -1;
 };
 
 /// A tensor as the architecture describes it, under its Hugging Face name.
@@ -53,6 +57,10 @@ struct Model {
   Architecture architecture;  ///< Its lists and layouts include those of its parts.
   std::vector<Module> modules;
   std::vector<ModelTensor> tensors;
+
+  int optional_module_of(const ModelTensor& tensor) const {
+    return modules[tensor.module].optional;
+  }
 };
 
 /// A stored tensor's rows once its shards are joined, for sizes that a config leaves out.

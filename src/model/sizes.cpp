@@ -15,7 +15,7 @@ int64_t& Sizes::open_repeat(std::string_view size) {
 
 SortedJson Sizes::value(const std::string& expression) {
   const auto rows_of = [&](const std::string& tensor) {
-    const auto rows = rows_(tensor);
+    const auto rows = rows_(filled(tensor));
     return rows ? SortedJson(*rows) : SortedJson();
   };
   return evaluate(expression, {[&](const std::string& name) { return named(name); }, rows_of});
@@ -28,6 +28,15 @@ int64_t Sizes::count(const std::string& expression, int64_t least) {
     throw unusable(expression, found, cat("a whole number, ", least, " or more"));
   }
   return static_cast<int64_t>(number);
+}
+
+std::string Sizes::filled(const std::string& name) {
+  std::string result;
+  for (const std::string& component : split_text(name, '.')) {
+    const std::string size(placeholder_in(component));
+    result = dotted(result, size.empty() ? component : std::to_string(count(size, 0)));
+  }
+  return result;
 }
 
 bool Sizes::holds(const std::string& condition) {

@@ -36,6 +36,9 @@ class Sizes {
 
   int64_t count(const std::string& expression, int64_t least);
 
+  /// "layers.61" for "layers.{layers}", if that size is 61.
+  std::string filled(const std::string& name);
+
   /// An empty condition holds.
   bool holds(const std::string& condition);
 

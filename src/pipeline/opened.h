@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pipeline/live/inventory.h"
 #include "pipeline/move/mover.h"
 #include "pipeline/report/report.h"
 
@@ -19,10 +20,16 @@ struct Opened {
   /// headers.
   Opened(Job& job, const std::string& path, const Options& options, const Opening& opening = {});
 
+  /// The same for the source of a transfer, whose ranks have settled their options. It takes the
+  /// inventory unless there is one.
+  Opened(Job& job, const Offer& offer, std::optional<Inventory>& inventory, const Options& options,
+         const Opening& opening);
+
   Hardware hardware;
   Journal journal;
   JobStorage storage;
-  Checkpoint checkpoint;
+  std::shared_ptr<Checkpoint> shared_checkpoint;
+  Checkpoint& checkpoint = *shared_checkpoint;
   Mover mover;
 };
 

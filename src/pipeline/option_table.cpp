@@ -3,6 +3,7 @@
 #include <array>
 #include <ranges>
 
+#include "core/address.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
 #include "core/most_ranks.h"
@@ -47,7 +48,7 @@ void read_option(const std::string& text, std::map<std::string, std::string>& va
 
 void read_option(const std::string& text, std::map<std::string, int64_t>& budgets) {
   for (const std::string& item : split_text(text, ',')) {
-    auto [device, size] = assignment(item);
+    auto [device, size] = assignment(item.find('=') == std::string::npos ? "*=" + item : item);
     std::erase(device, ' ');
     if (!budgets.emplace(device, parse_byte_size(size)).second)
       throw refusal(in_quotes(device), " is given twice");
@@ -114,11 +115,12 @@ std::span<const OptionSpec> option_specs() {
     shared_option(&Options::keep_stored, {placement, "keep-stored", "NAME", "Hold this module as it is stored; repeatable"}),
     shared_option(&Options::dtype_of, {placement, "dtype-of", "NAME=DTYPE", "Hold this module in another dtype; repeatable"}),
     shared_option(&Options::promote_trainable, {placement, "promote-trainable", "NAME", "Widen this module to fp32 for fine-tuning; repeatable"}),
-    shared_option(&Options::model, {placement, "model", "FILE|none", "An architecture file of your own (default: detected)"}),
+    shared_option(&Options::model, {placement, "model", "NAME|FILE|none", "A built-in architecture, or a file of your own (default: detected)"}),
     shared_option(&Options::layout, {placement, "layout", "native|hf|meta|vllm", "Names, fusing and row order of the result"}),
     shared_option(&Options::overlays, {placement, "overlay", "CKPT", "Apply another checkpoint, or a diff, on top; repeatable"}),
+    shared_option(&Options::adapters, {placement, "adapter", "PATH", "Merge a PEFT LoRA adapter into the weights; repeatable"}),
     shared_option(&Options::device_map, {devices, "device-map", "STRATEGY|FILE", "auto, balanced, balanced_low_0, sequential, or a JSON map"}),
-    shared_option(&Options::max_memory, {devices, "max-memory", "0=SIZE,cpu=SIZE", "Budgets for each rank of a stage (default: what is free)"}),
+    shared_option(&Options::max_memory, {devices, "max-memory", "SIZE|0=SIZE,cpu=SIZE", "Budgets for each rank of a stage (default: what is free)"}),
     shared_option(&Options::reserve, {devices, "reserve", "SIZE", "Room to leave in each stage, for the KV cache and activations"}),
     shared_option(&Options::no_split, {devices, "no-split", "CLASS|none", "Modules that stay on one device (default: layers); repeatable"}),
     own_option(&Options::offload_dir, {devices, "offload-dir", "DIR", "The home of modules mapped to disk"},
@@ -155,6 +157,7 @@ void validate(const Options& options) {
   if (options.staging < StagingBudget::kLeast) {
     throw refusal("--staging must be at least 1MiB, not ", options.staging, " bytes");
   }
+  within("--offload-dir", [&] { require_local(options.offload_dir); });
   if (options.reserve < 0) throw refusal("--reserve must not be negative");
   if (!(options.timeout > 0)) throw refusal("--timeout must be above 0 seconds");
 }

@@ -42,12 +42,13 @@ bool is_checkpoints_file(const std::string& path, const std::vector<std::string>
 }  // namespace
 
 void require_output_path(const char* option, const std::string& path, const std::string& checkpoint,
-                         std::vector<std::string> overlays, const std::string& output_folder) {
+                         const Options& options, const std::string& output_folder) {
   if (path.empty()) return;
   const bool is_in_output = path_join(folder_of(path), "") == path_join(output_folder, "");
   if (const int code = is_in_output ? 0 : why_unwritable(path))
     throw refusal(option, ' ', printable(path), ": cannot write there: ", errno_text(code));
-  std::vector<std::string> checkpoints = std::move(overlays);
+  std::vector<std::string> checkpoints = options.overlays;
+  checkpoints.insert(checkpoints.end(), options.adapters.begin(), options.adapters.end());
   checkpoints.insert(checkpoints.end(), {resolve_checkpoint_path(checkpoint), output_folder});
   std::error_code ignored;
   if (is_checkpoints_file(path, checkpoints) ||

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <tpload/options.h>
+
 #include <string>
-#include <vector>
 
 namespace tpload {
 
@@ -9,6 +10,6 @@ namespace tpload {
 /// file. It is checked first, since a slip should cost neither a run nor the weights. An empty one
 /// passes, and so does one in `output_folder`, which is yet to be made.
 void require_output_path(const char* option, const std::string& path, const std::string& checkpoint,
-                         std::vector<std::string> overlays, const std::string& output_folder);
+                         const Options& options, const std::string& output_folder);
 
 }  // namespace tpload

@@ -5,30 +5,31 @@
 #include "core/errors.h"
 #include "pipeline/agreement.h"
 #include "pipeline/check/load_check.h"
+#include "pipeline/fitting/adapting.h"
 #include "pipeline/fitting/model_layout.h"
 #include "pipeline/hardware/free_memory.h"
+#include "pipeline/live/guards.h"
 #include "pipeline/move/offload.h"
 #include "pipeline/settings.h"
 #include "placement/fit.h"
 
 namespace tpload {
-namespace {
 
-/// Tensors that exist decide where a rank works; the options, only for those still to be made.
 Options following(const Recipient* recipient, Options options) {
   if (recipient == nullptr) return options;
   bool allocates = asks_for_map(options);
   bool some_on_host = false;
   for (const Slot& slot : recipient->slots) {
-    allocates |= !slot.storage;
-    if (!slot.storage) continue;
+    const std::optional<int> gpu = slot.whereabouts();
+    allocates |= !gpu;
+    if (!gpu) continue;
     if (asks_for_map(options)) {
       throw refusal("a device map needs a module that was built on the meta device, and these ",
                     "tensors have their devices already; drop the device map and the budgets");
     }
-    if (slot.storage->gpu >= 0) {
+    if (*gpu >= 0) {
       options.device = DeviceKind::cuda;
-      options.gpu = slot.storage->gpu;
+      options.gpu = gpu;
       return options;
     }
     some_on_host = true;
@@ -38,9 +39,24 @@ Options following(const Recipient* recipient, Options options) {
   return options;
 }
 
+namespace {
+
+bool is_same_tensor(const Slot& a, const Slot& b) {
+  return a.storage && a.storage == b.storage && a.outline() == b.outline();
+}
+
+/// Any other pass is one that each rank reads alone.
+void require_exchangeable(const Placement& placement) {
+  for (const Pass& pass : passes_of(placement)) {
+    if (pass.home != Home::disk() && pass.home.stage == 0) continue;
+    throw refusal("a rank's target lies on several GPUs, which a transfer cannot fill; start a ",
+                  "rank for each");
+  }
+}
+
 Opening in_layout_of(const Recipient* recipient, Job& job, const std::string& layout,
                      Opening opening) {
-  if (recipient == nullptr || layout != "native") return opening;
+  if (recipient == nullptr || layout != "native" || opening.choose_layout) return opening;
   opening.choose_layout = [&job, recipient](const Checkpoint& stored) {
     return better_layout(job, stored, *recipient);
   };
@@ -53,21 +69,58 @@ Pipeline::Pipeline(Job& job, const std::string& path, Options options, Opening o
                    const Recipient* recipient)
     : job_(job),
       options_(following(recipient, std::move(options))),
+      arrangement_(std::make_shared<Arrangement>()),
       opened_(job, path, options_,
               in_layout_of(recipient, job, options_.layout, std::move(opening))) {
+  arrange(recipient);
+}
+
+Pipeline::Pipeline(Job& job, const Offer& offer, Options options, Opening opening,
+                   const Recipient& recipient, const std::shared_ptr<Arrangement>& kept)
+    : job_(job),
+      options_(std::move(options)),
+      arrangement_(kept ? kept : std::make_shared<Arrangement>()),
+      opened_(job, offer, arrangement_->inventory, options_,
+              in_layout_of(&recipient, job, options_.layout, std::move(opening))),
+      source_owner_(offer.owner) {
+  require_apart(offer, recipient.slots);
+  if (kept) {
+    recipient_ = recipient;
+  } else {
+    require_true_replicas(opened_.mover, offer);
+    arrange(&recipient);
+    require_exchangeable(placement_);
+    require_holders(checkpoint(), placement_);
+  }
+  is_reusable_ = std::ranges::equal(recipient_.slots, recipient.slots, is_same_tensor);
+}
+
+std::shared_ptr<Arrangement> Pipeline::take_if_reusable() {
+  recipient_ = {};  // It would keep the caller's tensors alive.
+  return is_reusable_ ? arrangement_ : nullptr;
+}
+
+void Pipeline::arrange(const Recipient* recipient) {
   const double began_at = now();
   request_ = place_request(opened_.storage, options_);
-  if (recipient != nullptr) fitting_.emplace(opened_.mover, checkpoint(), *recipient, request_);
+  if (recipient != nullptr) {
+    // The model itself says what it lacks, which its architecture can only guess.
+    if (recipient->adapt)
+      std::erase(opened_.journal.warnings, missing_tensors_warning(checkpoint()));
+    recipient_ = *recipient;
+    disassembly_ = adapt(job_, opened_.checkpoint, recipient_);
+    fitting_.emplace(opened_.mover, checkpoint(), recipient_, request_);
+  }
   if (fitting_ && !asks_for_map(options_)) {
-    placement_ = fitting_->place(request_.dtypes, own_gpu());
+    placement_ = fitting_->place(job_, request_.dtypes, own_gpu());
   } else {
-    if (fitting_) request_.declared = fitting_->declared_in_job();
-    placement_ = place(checkpoint(), request_, job.size(),
+    if (fitting_) request_.declared = fitting_->declared_in_job(job_);
+    placement_ = place(checkpoint(), request_, job_.size(),
                        [&](const Mesh& mesh) { return budgets_to_fill(mesh); });
-    if (fitting_) fitting_->accept(placement_);
+    if (fitting_) fitting_->accept(placement_, job_.rank());
   }
   std::ranges::copy(placement_.warnings, std::back_inserter(opened_.journal.warnings));
-  require_same_inputs(job, checkpoint(), placement_);
+  require_same_inputs(job_, checkpoint(), placement_);
   opened_.journal.timeline.add("plan", began_at);
 }
 
@@ -109,6 +162,7 @@ Budgets Pipeline::budgets_to_fill(const Mesh& mesh) {
 
 /// The GPU of each stage that this rank holds, up to the last one in use.
 std::vector<int> Pipeline::gpus_in_use() const {
+  if (fitting_ && placement_.follows_caller) return fitting_->gpus();
   std::vector<int> gpus{gpu_of(0)};
   if (!request_.map.one_process) return gpus;
   for (const auto& [home, bytes] : placement_.usage) {
@@ -139,7 +193,7 @@ void Pipeline::require_room() {
 
 void Pipeline::run() {
   std::optional<LoadCheck> check;
-  if (options_.verify) check.emplace(opened_.mover, checkpoint(), placement_);
+  if (options_.verify) check.emplace(opened_.mover, checkpoint(), placement_, disassembly_);
   move();
   if (!check) return;
   const double moved_at = now();
@@ -161,24 +215,32 @@ void Pipeline::move() {
   }
   opened_.journal.timeline.add("plan", began_at);
 
+  if (checkpoint().is_live && bytes_to_read > 0) {
+    // The first shows that no rank has refused; the second, that all know what is to follow.
+    job_.barrier();
+    job_.set_aftermath(kTargetsWritten);
+    job_.barrier();
+  }
   job_.enter("load", bytes_to_read);
   for (std::size_t i = 0; i < passes.size(); ++i) {
-    if (passes[i].home != Home::disk()) run_pass(passes[i], requests[i]);
+    if (passes[i].home != Home::disk()) run_pass(i, passes[i], requests[i]);
   }
   offload.fill();
   if (passes.size() > 1) std::ranges::sort(*held_, {}, &HeldTensor::index);
 }
 
-void Pipeline::run_pass(const Pass& pass, const PlanRequest& request) {
+void Pipeline::run_pass(std::size_t number, const Pass& pass, const PlanRequest& request) {
   const double began_at = now();
   const int gpu = pass.home.is_stage() ? gpu_of(pass.home.stage) : -1;
   std::unique_ptr<Device>& device = devices_[gpu];
   if (!device) device = opened_.mover.open_device(gpu);
-  const Plan plan = make_plan(request, job_.rank());
-  Mover::Destination destination{
-      {},
-      std::pair(held_, fitting_ ? fitting_->recipient().owner : std::any()),
-      [&](std::span<Target> targets) { allocate(gpu, pass, targets); }};
+  std::deque<Plan>& plans = arrangement_->plans;
+  if (!checkpoint().is_live) plans.clear();
+  const Plan& plan =
+      number < plans.size() ? plans[number] : plans.emplace_back(make_plan(request, job_.rank()));
+  Mover::Destination destination{{},
+                                 std::tuple(held_, recipient_.owner, source_owner_),
+                                 [&](std::span<Target> targets) { allocate(gpu, pass, targets); }};
   destination.targets.reserve(pass.slots.size());
   for (const Pass::Slot& slot : pass.slots) {
     const PlacedTensor& placed = placement_.tensors[slot.tensor];
@@ -190,7 +252,7 @@ void Pipeline::run_pass(const Pass& pass, const PlanRequest& request) {
   }
   if (fitting_) fitting_->lend_memory(destination.targets);
   opened_.journal.timeline.add("plan", began_at);
-  opened_.mover.run(plan, *device, std::move(destination));
+  opened_.mover.run(plan, *device, gpu, std::move(destination));
 }
 
 /// A recipient makes its own tensors, and the device makes the others.

@@ -3,7 +3,7 @@
 namespace tpload {
 
 OpenSettings open_settings(const Options& options) {
-  return {options.model, options.layout, options.overlays};
+  return {options.model, options.layout, options.overlays, options.adapters};
 }
 
 DeviceSettings device_settings(const Options& options) {
@@ -11,8 +11,9 @@ DeviceSettings device_settings(const Options& options) {
 }
 
 MoveSettings move_settings(const Options& options) {
-  return {options.exchange,       options.io,        options.staging,    options.threads,
-          options.allow_overflow, options.nccl_comm, options.cuda_stream};
+  return {
+      options.exchange,       options.io,        options.staging,     options.threads,
+      options.allow_overflow, options.nccl_comm, options.cuda_stream, !options.adapters.empty()};
 }
 
 PlaceRequest place_request(Storage& storage, const Options& options) {

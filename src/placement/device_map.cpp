@@ -9,6 +9,7 @@ namespace {
 using Strategy = MapRequest::Strategy;
 
 constexpr int64_t kMostStages = 1 << 16;
+constexpr const char* kEveryStage = "*";
 
 Home home_named(std::string_view name) {
   if (name == "cpu") return Home::cpu();
@@ -24,6 +25,10 @@ Home home_named(std::string_view name) {
 Budgets parse_budgets(const std::map<std::string, int64_t>& max_memory) {
   Budgets budgets;
   for (const auto& [name, bytes] : max_memory) {
+    if (name == kEveryStage) {
+      if (bytes < 0) throw refusal("a budget must not be negative");
+      continue;
+    }
     const Home home = home_named(name);
     if (home == Home::disk()) throw refusal("the disk takes no budget; give --offload-dir instead");
     if (bytes < 0) throw refusal("the budget of ", home.label(), " must not be negative");
@@ -90,6 +95,8 @@ MapRequest read_map_request(Storage& storage, const std::string& device_map,
     request.budgets =
         without_reserve(within("--max-memory", [&] { return parse_budgets(max_memory); }), reserve);
   }
+  if (max_memory.contains(kEveryStage))
+    request.budget_of_every_stage = std::max<int64_t>(max_memory.at(kEveryStage) - reserve, 0);
   return request;
 }
 

@@ -45,6 +45,9 @@ struct MapRequest {
   std::map<std::string, Home> given;
   std::optional<Budgets> budgets;  ///< The reserve is already taken off. Empty for no limits.
 
+  /// For each stage that `budgets` does not name. Once the mesh is known, it does.
+  std::optional<int64_t> budget_of_every_stage;
+
   bool budgets_are_given = false;  ///< Rather than measured.
   int64_t reserve = 0;
 

@@ -3,10 +3,14 @@
 #include <map>
 #include <unordered_set>
 
+#include "checkpoint/quantization.h"
+#include "checkpoint/schemes.h"
 #include "core/errors.h"
 
 namespace tpload {
 namespace {
+
+constexpr int kLargestListedTp = 256;
 
 /// Which rule divides each tensor. Under --expert-parallel, experts are dealt whole instead.
 class Rules {
@@ -76,7 +80,7 @@ class Rules {
 std::vector<std::string> names_without_rule(const Checkpoint& checkpoint) {
   std::vector<std::string> names;
   for (const LogicalTensor& tensor : checkpoint.tensors) {
-    if (tensor.rule < 0) names.push_back(in_quotes(tensor.name));
+    if (tensor.rule < 0 && !is_cache_scale(tensor)) names.push_back(in_quotes(tensor.name));
   }
   return names;
 }
@@ -84,14 +88,16 @@ std::vector<std::string> names_without_rule(const Checkpoint& checkpoint) {
 void require_divisible(const Checkpoint& checkpoint, const Rules& rules, int tp, bool uneven) {
   if (tp == 1) return;
   if (const auto names = names_without_rule(checkpoint); !names.empty()) {
-    throw refusal("at tp ", tp, ", no rule says how to split ", join(names, ", ", 3), ": ",
+    const std::string scheme = Schemes(checkpoint.config).name();
+    throw refusal("at tp ", tp, ", no rule says how to split ", join(names, ", ", 3),
+                  scheme.empty() ? "" : " of a model quantised as " + in_quotes(scheme), ": ",
                   checkpoint.model ? "add a rule in a --model file (see docs/adding-a-model.md)"
                                    : no_architecture_advice(checkpoint),
                   ", or load at tp 1");
   }
   const auto obstacle = rules.first_obstacle(tp, uneven);
   if (!obstacle) return;
-  const int limit = std::max(64, 2 * tp);
+  const int limit = std::max(kLargestListedTp, 2 * tp);
   const std::vector<int> even = rules.workable(false, limit);
   std::vector<int> only_uneven;
   std::ranges::set_difference(rules.workable(true, limit), even, std::back_inserter(only_uneven));
@@ -108,9 +114,9 @@ Slicing whole_on_one_rank(const Dims& shape, int holder) {
 
 }  // namespace
 
-std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, Division division, int limit) {
+std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, Division division) {
   if (!names_without_rule(checkpoint).empty()) return {1};
-  return Rules(checkpoint, division.expert_parallel).workable(division.uneven, limit);
+  return Rules(checkpoint, division.expert_parallel).workable(division.uneven, kLargestListedTp);
 }
 
 std::vector<std::shared_ptr<const Slicing>> divide_tensors(const Checkpoint& checkpoint, int tp,

@@ -15,7 +15,7 @@ struct Division {
 std::vector<std::shared_ptr<const Slicing>> divide_tensors(const Checkpoint& checkpoint, int tp,
                                                            Division division);
 
-/// The tensor-parallel sizes that work, up to `limit`.
-std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, Division division, int limit);
+/// The tensor-parallel sizes that work, as far as any model has heads to split.
+std::vector<int> workable_tp_sizes(const Checkpoint& checkpoint, Division division);
 
 }  // namespace tpload

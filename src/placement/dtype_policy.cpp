@@ -31,6 +31,15 @@ std::vector<std::string> component_runs(const std::vector<std::string_view>& nam
   return {runs.begin(), runs.end()};
 }
 
+/// The element size of most of the bytes that can be cast.
+int64_t usual_width(const Checkpoint& checkpoint) {
+  std::map<int64_t, int64_t> bytes{{0, 0}};
+  for (const LogicalTensor& tensor : checkpoint.tensors) {
+    if (is_castable(tensor.dtype)) bytes[width(tensor.dtype)] += tensor.bytes();
+  }
+  return std::ranges::max_element(bytes, {}, [](const auto& each) { return each.second; })->first;
+}
+
 }  // namespace
 
 DTypePolicy::DTypePolicy(const Checkpoint& checkpoint, const DTypeSettings& settings)
@@ -42,21 +51,26 @@ DTypePolicy::DTypePolicy(const Checkpoint& checkpoint, const DTypeSettings& sett
       protects_(model_dtype_ == DType::float16 || quantized_),
       protects_strict_(protects_ || model_dtype_ == DType::bfloat16),
       promoted_(settings.promote_trainable) {
+  if (settings.dtype == "auto" && model_dtype_)
+    widest_narrowed_ = std::max<int64_t>(usual_width(checkpoint), width(*model_dtype_));
   if (checkpoint.model) {
     const Architecture& architecture = checkpoint.model->architecture;
+    // A built-in list may name a module that only some configs have.
+    const auto require_listed = [&](const char* key, const std::string& module) {
+      if (architecture.has_last_word())
+        require_match(cat(printable(architecture.name), ": ", key), module);
+    };
     const auto protect = [&](const char* key, const std::vector<std::string>& modules,
                              bool active) {
       for (const std::string& module : modules) {
-        require_match(cat(printable(architecture.name), ": ", key), module);
+        require_listed(key, module);
         if (active) protected_.push_back(module);
       }
     };
     protect("keep_fp32", architecture.keep_fp32, protects_);
     protect("keep_fp32_strict", architecture.keep_fp32_strict, protects_strict_);
     left_as_stored_ = architecture.keep_stored;
-    for (const std::string& module : left_as_stored_) {
-      require_match(cat(printable(architecture.name), ": keep_stored"), module);
-    }
+    for (const std::string& module : left_as_stored_) require_listed("keep_stored", module);
   }
   for (const auto& module : settings.keep_fp32)
     overrides_.push_back({"--keep-fp32", module, DType::float32});
@@ -115,6 +129,7 @@ const DTypePolicy::Override* DTypePolicy::override_for(const LogicalTensor& tens
 
 DType DTypePolicy::by_default(const LogicalTensor& tensor, const Declared& declared) const {
   const auto names_it = [&](const std::string& module) { return names(module, tensor); };
+  if (declared.dtype_is_final) return declared.dtype.value_or(tensor.dtype);
   if (keeps_stored_) return tensor.dtype;
   if (std::ranges::any_of(protected_, names_it) || (protects_ && declared.keep_fp32) ||
       (protects_strict_ && declared.keep_fp32_strict)) {
@@ -123,11 +138,16 @@ DType DTypePolicy::by_default(const LogicalTensor& tensor, const Declared& decla
   if (std::ranges::any_of(left_as_stored_, names_it)) return tensor.dtype;
   // In a quantised checkpoint, what no rule explains may be a scale.
   if (quantized_ && tensor.rule < 0) return tensor.dtype;
-  return declared.dtype.value_or(model_dtype_.value_or(tensor.dtype));
+  // Whoever stored it wider than the rest had a reason, which no rule is there to give.
+  const bool is_spoken_for = tensor.rule >= 0 && checkpoint_.model->architecture.has_last_word();
+  const bool stands_out = !is_spoken_for && width(tensor.dtype) > widest_narrowed_;
+  return declared.dtype.value_or(stands_out ? tensor.dtype : model_dtype_.value_or(tensor.dtype));
 }
 
 DType DTypePolicy::of(const LogicalTensor& tensor, const Declared& declared) const {
-  if (!is_castable(tensor.dtype) || tensor.is_quantized_part) return tensor.dtype;
+  if (!is_castable(tensor.dtype)) return tensor.dtype;
+  if (tensor.is_quantized_part)
+    return declared.dtype_is_final ? by_default(tensor, declared) : tensor.dtype;
   const Override* given = override_for(tensor);
   const DType dtype =
       given != nullptr ? given->dtype.value_or(tensor.dtype) : by_default(tensor, declared);

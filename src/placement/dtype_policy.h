@@ -22,8 +22,11 @@ struct Declared {
   /// Set if the tensor was built in another dtype than most of the model.
   std::optional<DType> dtype;
 
+  /// Whether that dtype yields only to the options that name the tensor.
+  bool dtype_is_final = false;
+
   bool operator==(const Declared&) const = default;
-  auto fields() { return std::tie(keep_fp32, keep_fp32_strict, dtype); }
+  auto fields() { return std::tie(keep_fp32, keep_fp32_strict, dtype, dtype_is_final); }
 };
 
 /// Decides the dtype that each tensor is held in. docs/dtypes.md gives the rules.
@@ -52,6 +55,7 @@ class DTypePolicy {
 
   const Checkpoint& checkpoint_;
   std::optional<DType> model_dtype_;
+  int64_t widest_narrowed_ = INT64_MAX;  ///< An element's bytes, for tensors without a rule.
   bool keeps_stored_ = false;
   bool quantized_ = false;
   bool protects_ = false;

@@ -8,10 +8,7 @@
 namespace tpload {
 namespace {
 
-constexpr int kLargestSuggestedTp = 64;
-
-/// Beyond this, a tp group usually spans hosts, and a stage more is the better choice.
-constexpr int kLargestPreferredTp = 8;
+constexpr int kGpusInNode = 8;
 
 /// A file's name has 255 bytes, and some go to its suffixes.
 constexpr std::size_t kLongestOffloadedName = 200;
@@ -20,11 +17,17 @@ std::string exact_size(int64_t bytes) {
   return format_byte_size(bytes) + (bytes < kKiB ? "" : cat(" (", bytes, " bytes)"));
 }
 
+/// Clusters are taken by the node. On as many nodes, a tp group is best kept within one; and then
+/// stages are best few, since each adds to a token's latency.
+auto cost_of(const Mesh& mesh) {
+  return std::tuple(ceil_div(mesh.size(), kGpusInNode), mesh.tp > kGpusInNode, mesh.pp, mesh.tp);
+}
+
 std::optional<Mesh> smallest_mesh(const Checkpoint& checkpoint, Placement trial,
                                   const PlaceRequest& request, int64_t budget) {
   std::optional<Mesh> best;
-  for (const int tp : workable_tp_sizes(checkpoint, request.division, kLargestSuggestedTp)) {
-    if (best && tp > best->size()) break;
+  for (const int tp : workable_tp_sizes(checkpoint, request.division)) {
+    if (best && cost_of({tp}) > cost_of(*best)) break;
     trial.mesh.tp = tp;
     const auto slicings = divide_tensors(checkpoint, tp, request.division);
     for (std::size_t i = 0; i < slicings.size(); ++i) trial.tensors[i].slicing = slicings[i];
@@ -32,8 +35,7 @@ std::optional<Mesh> smallest_mesh(const Checkpoint& checkpoint, Placement trial,
         fewest_stages(build_module_tree(checkpoint, trial, request.map.no_split), budget);
     if (!stages) continue;
     const Mesh mesh{tp, *stages};
-    const int to_beat = best ? best->size() + (tp <= kLargestPreferredTp ? 1 : 0) : INT32_MAX;
-    if (mesh.size() < to_beat) best = mesh;
+    if (!best || cost_of(mesh) < cost_of(*best)) best = mesh;
   }
   return best;
 }
@@ -47,7 +49,8 @@ std::string mesh_advice(const Checkpoint& checkpoint, const Placement& placement
   const std::string room = cat("With ", format_byte_size(budget), " for each rank, ");
   const std::optional<Mesh> mesh = smallest_mesh(checkpoint, placement, request, budget);
   if (!mesh) return room + "no mesh fits, as one module alone is larger";
-  return cat(room, "the smallest mesh that fits is --tp ", mesh->tp, " --pp ", mesh->pp,
+  return cat(room, "it fits on ", counted(ceil_div(mesh->size(), kGpusInNode), "node"), " of ",
+             kGpusInNode, " GPUs as --tp ", mesh->tp, " --pp ", mesh->pp,
              mesh->pp > 1 ? " with --device-map auto" : "",
              mesh->size() == 1 ? " without --device-map" : "");
 }

@@ -76,8 +76,8 @@ Assignment choose_assignment(const ModuleTree& tree, const MapRequest& request, 
   return assignment;
 }
 
-/// Every node's home. A map need not name the buffers that a model makes itself: they are counted
-/// beside the tensor before them.
+/// Every node's home. A map need not name optional modules, or the buffers that a model makes
+/// itself: they go beside the tensor before them.
 std::vector<Home> inherited_homes(const ModuleTree& tree, Assignment assignment) {
   std::vector<Home> homes;
   homes.reserve(tree.nodes.size());
@@ -86,7 +86,8 @@ std::vector<Home> inherited_homes(const ModuleTree& tree, Assignment assignment)
   for (std::size_t i = 0; i < tree.nodes.size(); ++i) {
     const ModuleTree::Node& node = tree.nodes[i];
     if (!assignment[i] && node.parent >= 0) assignment[i] = assignment[node.parent];
-    if (!assignment[i] && node.tensor >= 0) homeless.push_back(in_quotes(node.name));
+    if (!assignment[i] && node.tensor >= 0 && !node.is_optional)
+      homeless.push_back(in_quotes(node.name));
     homes.push_back(assignment[i].value_or(latest));
     if (node.tensor >= 0) latest = homes.back();
   }

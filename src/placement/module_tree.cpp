@@ -111,8 +111,18 @@ class TreeBuilder {
 
   /// A map speaks of the model, whatever wrappers, prefix or old spelling the stored name has.
   int add_ruled(std::string_view stored, const ModelTensor& described, int tensor) {
-    if (!uses_model_names_) return add_leaf(stored, NodeKind::stored, tensor);
-    return add_child(model_drafts_[described.module], described.name, NodeKind::stored, tensor);
+    const int leaf = uses_model_names_ ? add_child(model_draft(described.module), described.name,
+                                                   NodeKind::stored, tensor)
+                                       : add_leaf(stored, NodeKind::stored, tensor);
+    drafts_[leaf].is_optional = model_->optional_module_of(described) >= 0;
+    return leaf;
+  }
+
+  /// An optional module has a node only if it is stored.
+  int model_draft(int module) {
+    int& draft = model_drafts_[module];
+    if (draft < 0) draft = module_named(model_->modules[module].name);
+    return draft;
   }
 
   struct RuledName {
@@ -140,7 +150,7 @@ class TreeBuilder {
     if (uses_model_names_) {
       model_drafts_.reserve(model_->modules.size());
       for (const Module& module : model_->modules) {
-        model_drafts_.push_back(module_named(module.name));
+        model_drafts_.push_back(module.optional < 0 ? module_named(module.name) : -1);
       }
     }
     const std::vector<RuledName> names = names_by_rule();
@@ -195,7 +205,8 @@ class TreeBuilder {
       for (int at = innermost; at >= 0; at = model_->modules[at].parent) {
         const std::string& class_name = model_->modules[at].class_name;
         if (class_name.empty() || !classes.contains(class_name)) continue;
-        const int own = uses_model_names_ ? model_drafts_[at] : drafts_[leaf].parent;
+        if (mark == &ModuleTree::Node::is_layer && model_->modules[at].optional >= 0) continue;
+        const int own = uses_model_names_ ? model_draft(at) : drafts_[leaf].parent;
         int& draft = draft_of.try_emplace(at, own).first->second;
         draft = common_ancestor(draft, own);
       }

@@ -27,6 +27,7 @@ struct ModuleTree {
     bool is_layer = false;        ///< One of the repeated blocks that stages are dealt.
     bool no_split = false;        ///< It is of a class that stays on one device.
     bool has_modules = false;
+    bool is_optional = false;  ///< A stored tensor of an optional module.
 
     bool is_splittable() const { return has_modules && !no_split; }
   };

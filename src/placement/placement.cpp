@@ -48,6 +48,18 @@ void require_no_empty_stage(const Placement& placement) {
                 "or room in --max-memory, or use fewer stages");
 }
 
+/// A lone process that may spread over its GPUs has a stage for each.
+void give_every_stage_its_budget(MapRequest& map, const Mesh& mesh,
+                                 const FreeBudgets& free_budgets) {
+  if (!map.budget_of_every_stage) return;
+  int stages = std::max(mesh.pp, map.stages_named());
+  if (map.one_process && map.fills_budgets() && free_budgets) {
+    for (const auto& [home, bytes] : free_budgets(mesh)) stages = std::max(stages, home.stage + 1);
+  }
+  for (int stage = 0; stage < stages; ++stage)
+    map.budgets.value().try_emplace(Home::of_stage(stage), *map.budget_of_every_stage);
+}
+
 /// Most loads have one stage and no map, and need not know the modules.
 bool is_plain(const Mesh& mesh, const MapRequest& request) {
   return mesh.pp == 1 && request.strategy == MapRequest::Strategy::even && !request.budgets &&
@@ -95,11 +107,19 @@ std::vector<int64_t> Placement::bytes_by_seat() const {
   return bytes;
 }
 
+int callers_tp(const MeshSettings& given, int ranks) {
+  const int64_t groups = int64_t{given.pp.value_or(1)} * given.dp;
+  const int64_t tp = given.tp.value_or(ranks / groups);
+  if (tp > 0 && ranks % (tp * groups) == 0) return static_cast<int>(tp);
+  throw refusal("tp, pp and dp do not divide the job's ", counted(ranks, "rank"), "; change them");
+}
+
 Placement place(const Checkpoint& checkpoint, PlaceRequest& request, std::optional<int> ranks,
                 const FreeBudgets& free_budgets) {
   MapRequest& map = request.map;
   const Mesh mesh = choose_mesh(request.mesh, ranks, map);
   if (free_budgets && map.fills_budgets() && !map.budgets) map.budgets = free_budgets(mesh);
+  give_every_stage_its_budget(map, mesh, free_budgets);
   const DTypePolicy policy(checkpoint, request.dtypes);
   Placement placement{mesh, policy.model_dtype()};
   placement.tensors.reserve(checkpoint.tensors.size());

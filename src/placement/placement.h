@@ -79,6 +79,9 @@ struct PlaceRequest {
 /// Gives the budgets of a map that is to fill whatever is free.
 using FreeBudgets = std::function<Budgets(const Mesh&)>;
 
+/// For a caller's tensors, whose names tell a rank's stage, so that of the mesh only tp counts.
+int callers_tp(const MeshSettings& given, int ranks);
+
 /// Chooses the mesh that is asked of a job with this many ranks, or of any job if that is empty,
 /// and places the checkpoint on it. Refuses a mesh that the model cannot be divided over, and
 /// budgets that it does not fit. By default, layers are dealt evenly over the mesh's stages. It

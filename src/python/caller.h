@@ -5,10 +5,7 @@
 namespace tpload {
 
 /// Torch's allocator and current GPU, as `tpload._gpu` gives them, and the process's communicator.
-/// Neither function needs the GIL.
+/// It does not need the GIL.
 Caller python_caller();
-
-/// Ends the communicator that is kept between calls, if there is one.
-void drop_kept_nccl();
 
 }  // namespace tpload

@@ -1,74 +1,80 @@
 #include "python/conversions.h"
 
-#include <ATen/dlpack.h>
-#include <pybind11/stl.h>
-
+#include "pipeline/fitting/adapting.h"
 #include "pipeline/option_table.h"
 
 namespace tpload {
 namespace {
 
-constexpr const char* kUnusedCapsule = "dltensor";
-
-Dims to_dims(const py::handle& values) {
+Dims to_dims(const nb::handle& values) {
   Dims dims;
-  for (const py::handle value : values) dims.push_back(value.cast<int64_t>());
+  for (const nb::handle value : values) dims.push_back(nb::cast<int64_t>(value));
   return dims;
 }
 
-Slot::Region to_region(const py::handle& given) {
+Slot::Region to_region(const nb::handle& given) {
   Slot::Region region{to_dims(given.attr("whole_shape"))};
-  for (const py::handle axis : given.attr("runs")) {
+  for (const nb::handle axis : given.attr("runs")) {
     std::vector<Range>& runs = region.runs.emplace_back();
-    for (const py::handle run : axis)
-      runs.push_back({run.attr("start").cast<int64_t>(), run.attr("stop").cast<int64_t>()});
+    for (const nb::handle run : axis)
+      runs.push_back({nb::cast<int64_t>(run.attr("start")), nb::cast<int64_t>(run.attr("stop"))});
   }
   return region;
 }
 
-Slot to_slot(const std::string& name, const py::handle& given) {
-  const auto dtype_name = given.attr("dtype").cast<std::string>();
+Slot to_slot(const std::string& name, const nb::handle& given) {
+  const auto dtype_name = nb::cast<std::string>(given.attr("dtype"));
   const auto dtype = dtype_from_name(dtype_name);
   if (!dtype) throw refusal("no checkpoint holds the dtype ", dtype_name);
   Slot slot{name, *dtype, to_dims(given.attr("shape"))};
-  if (const py::object storage = given.attr("storage"); !storage.is_none()) {
-    slot.storage = {reinterpret_cast<std::byte*>(storage.attr("address").cast<std::uintptr_t>()),
-                    to_dims(storage.attr("strides")), storage.attr("gpu").cast<int>()};
+  if (const nb::object storage = given.attr("storage"); !storage.is_none()) {
+    slot.storage = {reinterpret_cast<std::byte*>(nb::cast<std::uintptr_t>(storage.attr("address"))),
+                    to_dims(storage.attr("strides")), nb::cast<int>(storage.attr("gpu"))};
   }
-  if (const py::object region = given.attr("region"); !region.is_none())
+  if (const nb::object region = given.attr("region"); !region.is_none())
     slot.region = to_region(region);
-  slot.tie = given.attr("tie").cast<std::optional<int>>();
-  slot.keep_fp32 = given.attr("keep_fp32").cast<bool>();
-  slot.keep_fp32_strict = given.attr("keep_fp32_strict").cast<bool>();
+  slot.tie = nb::cast<std::optional<int>>(given.attr("tie"));
+  slot.keep_fp32 = nb::cast<bool>(given.attr("keep_fp32"));
+  slot.keep_fp32_strict = nb::cast<bool>(given.attr("keep_fp32_strict"));
+  slot.dtype_is_final = nb::cast<bool>(given.attr("dtype_is_final"));
+  slot.destination = nb::cast<std::optional<int>>(given.attr("destination"));
   return slot;
 }
 
-struct ExportedBytes {
-  DLManagedTensor managed{};
-  int64_t count = 0;
-  std::any owner;
-};
+Assembly to_assembly(const nb::handle& given) {
+  Assembly assembly{nb::cast<std::string>(given.attr("name")), to_dims(given.attr("shape"))};
+  for (const nb::handle each : given.attr("excerpts")) {
+    const auto part = nb::cast<nb::tuple>(each);  // As `Excerpt` in _recording.py.
+    assembly.excerpts.push_back({nb::cast<std::size_t>(part[0]),
+                                 to_dims(part[1]),
+                                 {to_dims(part[2]), to_dims(part[3])},
+                                 to_dims(part[4]),
+                                 to_dims(part[5])});
+  }
+  return assembly;
+}
 
-py::object to_memory(const OwnedTensor& tensor) {
+Adaptation call_adapt(const nb::handle& adapt, const Listing& stored) {
+  nb::list tensors;
+  for (std::size_t i = 0; i < stored.tensors.size(); ++i) {
+    const LogicalTensor& tensor = stored.tensors[i];
+    tensors.append(nb::make_tuple(tensor.name, stored.other_names[i], info(tensor.dtype).name,
+                                  std::vector(tensor.shape.begin(), tensor.shape.end())));
+  }
+  const auto answer = nb::cast<nb::tuple>(adapt(tensors, stored.is_as_held));
+  Adaptation adaptation{{}, to_slots(answer[1])};
+  for (const nb::handle each : answer[0]) adaptation.assemblies.push_back(to_assembly(each));
+  return adaptation;
+}
+
+nb::object to_memory(const OwnedTensor& tensor) {
   if (const auto* made = std::any_cast<SharedObject>(&tensor.allocation.owner)) return **made;
   const int64_t count = tensor.type.shape.product() * width(tensor.type.dtype);
-  if (count == 0) return py::none();
-  auto* exported = new ExportedBytes{{}, count, tensor.allocation.owner};
-  exported->managed = {.dl_tensor = {.data = tensor.allocation.data,
-                                     .device = {kDLCPU, 0},
-                                     .ndim = 1,
-                                     .dtype = {kDLUInt, 8, 1},
-                                     .shape = &exported->count},
-                       .manager_ctx = exported,
-                       .deleter = [](DLManagedTensor* self) {
-                         delete static_cast<ExportedBytes*>(self->manager_ctx);
-                       }};
-  // Whoever takes the memory renames the capsule.
-  return py::capsule(&exported->managed, kUnusedCapsule, [](PyObject* capsule) {
-    if (PyCapsule_IsValid(capsule, kUnusedCapsule) == 0) return;
-    auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, kUnusedCapsule));
-    managed->deleter(managed);
-  });
+  if (count == 0) return nb::none();
+  const nb::capsule owner(new std::any(tensor.allocation.owner),
+                          [](void* held) noexcept { delete static_cast<std::any*>(held); });
+  return nb::cast(nb::ndarray<std::uint8_t, nb::device::cpu>(
+      tensor.allocation.data, {static_cast<std::size_t>(count)}, owner));
 }
 
 }  // namespace
@@ -79,43 +85,52 @@ Options to_options(const Settings& settings) {
     const auto spec = std::ranges::find(option_specs(), setting.first, &OptionSpec::name);
     if (spec == option_specs().end())
       throw refusal("there is no option ", in_quotes(setting.first));
-    within(setting.first, [&] { spec->set(options, setting.second); });
+    within(setting.first, [&] { spec->set(options, from_bytes(setting.second)); });
   }
   validate(options);
   return options;
 }
 
-std::vector<Slot> to_slots(const py::handle& slots) {
+std::vector<Slot> to_slots(const nb::handle& slots) {
   std::vector<Slot> converted;
-  for (const py::handle slot : slots) {
-    const auto name = slot.attr("name").cast<std::string>();
+  for (const nb::handle slot : slots) {
+    const auto name = nb::cast<std::string>(slot.attr("name"));
     converted.push_back(
         within([&] { return "tensor " + in_quotes(name); }, [&] { return to_slot(name, slot); }));
   }
   return converted;
 }
 
-Recipient to_recipient(const py::handle& recipient) {
-  const SharedObject shared = share(py::reinterpret_borrow<py::object>(recipient));
+Recipient to_recipient(const nb::handle& recipient) {
+  const SharedObject shared = share(nb::borrow(recipient));
   const auto ignores = [shared](const std::string& name) {
-    return in_python([&] { return shared->attr("ignores")(name).cast<bool>(); });
+    return in_python([&] { return nb::cast<bool>(shared->attr("ignores")(name)); });
   };
   const auto allocate = [shared](std::size_t slot, DType dtype, int gpu) {
     return reinterpret_cast<std::byte*>(in_python([&] {
-      return shared->attr("allocate")(slot, info(dtype).name, gpu).cast<std::uintptr_t>();
+      return nb::cast<std::uintptr_t>(shared->attr("allocate")(slot, info(dtype).name, gpu));
     }));
   };
+  std::function<Adaptation(const Listing&)> adapt;
+  if (!recipient.attr("adapt").is_none()) {
+    adapt = [shared](const Listing& stored) {
+      return in_python([&] { return call_adapt(shared->attr("adapt"), stored); });
+    };
+  }
   return {to_slots(recipient.attr("slots")),
-          recipient.attr("strict").cast<bool>(),
-          recipient.attr("base_prefix").cast<std::string>(),
+          nb::cast<bool>(recipient.attr("strict")),
+          nb::cast<std::string>(recipient.attr("base_prefix")),
           ignores,
           allocate,
+          adapt,
+          nb::cast<bool>(recipient.attr("adapts_alone")),
+          std::nullopt,
           shared};
 }
 
-py::tuple to_python(const OwnedTensor& tensor) {
+nb::tuple to_python(const OwnedTensor& tensor) {
   const std::vector<int64_t> shape(tensor.type.shape.begin(), tensor.type.shape.end());
-  return py::make_tuple(tensor.names, info(tensor.type.dtype).name, shape, to_memory(tensor));
+  return nb::make_tuple(tensor.names, info(tensor.type.dtype).name, shape, to_memory(tensor));
 }
 
 }  // namespace tpload

@@ -1,7 +1,5 @@
 #include "python/group_peers.h"
 
-#include <pybind11/stl.h>
-
 #include "core/clock.h"
 
 namespace tpload {
@@ -10,19 +8,26 @@ namespace {
 /// All ranks poll one store, so the more of them there are, the less often each may ask.
 constexpr double kPollSecondsPerRank = 50e-6;
 
+/// Letters come in bursts. Between them, as while weights move, asking often only takes a core.
+constexpr double kLongestPauseSeconds = 5e-3;
+constexpr double kPausePerQuietSecond = 0.125;
+
 /// For the calls that clean up, where an exception only means that it did not go well.
 bool ends_well(const SharedObject& object, const char* method) noexcept {
   try {
-    return in_python([&] { return object->attr(method)().cast<bool>(); });
+    return in_python([&] { return nb::cast<bool>(object->attr(method)()); });
   } catch (const std::exception&) {
     return false;
   }
 }
 
-py::list as_buffers(const std::vector<Message>& messages) {
-  py::list buffers;
-  for (const auto& [peer, data, bytes] : messages)
-    buffers.append(py::make_tuple(peer, py::memoryview::from_memory(data, bytes)));
+nb::list as_buffers(const std::vector<Message>& messages) {
+  nb::list buffers;
+  for (const auto& [peer, data, bytes] : messages) {
+    const nb::ndarray<nb::memview, std::uint8_t, nb::device::cpu> view(
+        data, {static_cast<std::size_t>(bytes)});
+    buffers.append(nb::make_tuple(peer, nb::cast(view, nb::rv_policy::reference)));
+  }
   return buffers;
 }
 
@@ -32,7 +37,7 @@ class FutureExchange final : public Pending {
 
   bool done() override {
     return in_python([&] {
-      if (!future_->attr("done")().cast<bool>()) return false;
+      if (!nb::cast<bool>(future_->attr("done")())) return false;
       future_->attr("result")();
       return true;
     });
@@ -47,6 +52,9 @@ class GlooTransport final : public Transport {
   explicit GlooTransport(SharedObject gloo) : gloo_(std::move(gloo)) {}
 
   std::string name() const override { return "gloo"; }
+
+  /// Its own threads move the bytes, and a poll takes the GIL from them.
+  double poll_seconds() const override { return 1e-3; }
 
   /// Every rank must connect, even one that has nothing to send or to receive.
   void connect() {
@@ -67,9 +75,9 @@ class GlooTransport final : public Transport {
 
 class GroupPeers final : public Peers {
  public:
-  explicit GroupPeers(py::object link)
-      : rank_(link.attr("rank").cast<int>()),
-        size_(link.attr("size").cast<int>()),
+  explicit GroupPeers(nb::object link)
+      : rank_(nb::cast<int>(link.attr("rank"))),
+        size_(nb::cast<int>(link.attr("size"))),
         transport_(share(link.attr("gloo"))),
         link_(share(std::move(link))) {}
 
@@ -77,15 +85,25 @@ class GroupPeers final : public Peers {
   int size() const override { return size_; }
 
   void post(int peer, std::string bytes) override {
-    in_python([&] { link_->attr("post")(peer, py::bytes(bytes)); });
+    active_at_ = now();
+    next_poll_ = std::min(next_poll_, active_at_ + shortest_pause());
+    in_python([&] { link_->attr("post")(peer, nb::bytes(bytes.data(), bytes.size())); });
   }
 
   std::optional<Letter> poll() override {
     if (now() < next_poll_) return std::nullopt;
-    auto letter = in_python(
-        [&] { return link_->attr("poll")().cast<std::optional<std::pair<int, std::string>>>(); });
-    if (letter) return Letter{letter->first, std::move(letter->second)};
-    next_poll_ = now() + (rank_ == 0 ? 1 : size_) * kPollSecondsPerRank;
+    auto letter = in_python([&]() -> std::optional<Letter> {
+      const nb::object got = link_->attr("poll")();
+      if (got.is_none()) return std::nullopt;
+      return Letter{nb::cast<int>(got[0]), from_bytes(nb::bytes(got[1]))};
+    });
+    if (letter) {
+      active_at_ = now();
+      return letter;
+    }
+    const double pause =
+        std::min((now() - active_at_) * kPausePerQuietSecond, kLongestPauseSeconds);
+    next_poll_ = now() + std::max(pause, shortest_pause());
     return std::nullopt;
   }
 
@@ -97,16 +115,19 @@ class GroupPeers final : public Peers {
   bool close() noexcept override { return ends_well(link_, "close"); }
 
  private:
+  double shortest_pause() const { return (rank_ == 0 ? 1 : size_) * kPollSecondsPerRank; }
+
   int rank_;
   int size_;
   GlooTransport transport_;
   SharedObject link_;
   double next_poll_ = 0;
+  double active_at_ = now();
 };
 
 }  // namespace
 
-std::unique_ptr<Peers> connect_group(py::object link) {
+std::unique_ptr<Peers> connect_group(nb::object link) {
   return std::make_unique<GroupPeers>(std::move(link));
 }
 

@@ -20,8 +20,10 @@ double cost_of_reading(const View& part, bool cached) {
 }  // namespace
 
 bool exchange_repays_nccl_start(const PlanRequest& request) {
-  const auto some_cannot_see = [](const FileTraits& file) { return !file.readers.empty(); };
-  if (std::ranges::any_of(request.files, some_cannot_see)) return true;
+  const auto must_share = [](const FileTraits& file) {
+    return file.remote || !file.readers.empty();
+  };
+  if (std::ranges::any_of(request.files, must_share)) return true;
   // NCCL starts while the parts that need no exchange are read.
   double stall = kNcclStartSeconds;
   double saved = 0;

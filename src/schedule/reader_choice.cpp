@@ -72,8 +72,8 @@ int ReaderChoice::least_loaded_seat(const Chunk& chunk, const Eligible& eligible
 
 /// A sum needs a rank that sees the files of all its terms. If none does, the load says so later.
 const ReaderChoice::Readers& ReaderChoice::readers_of(const Piece& piece) {
-  files_sought_.assign(1, piece.file);
-  for (const Piece& term : piece.terms) files_sought_.push_back(term.file);
+  files_sought_.clear();
+  piece.for_each_file([&](int file) { files_sought_.push_back(file); });
   const auto [known, is_new] = readers_.try_emplace(files_sought_);
   Readers& readers = known->second;
   if (!is_new) return readers;

@@ -13,7 +13,7 @@ bool FileTraits::is_worth_reading_alone(const View& part) const {
          (run < kNarrowRun && part.span() <= 2 * part.bytes());
 }
 
-StagingBudget StagingBudget::divide(int64_t staging, int replicas, bool on_host) {
+StagingBudget StagingBudget::divide(int64_t staging, int replicas, bool on_host, bool remote) {
   StagingBudget budget;
   budget.bounce = staging / 4;
   const auto box_within = [](int64_t room) {
@@ -23,9 +23,11 @@ StagingBudget StagingBudget::divide(int64_t staging, int replicas, bool on_host)
   // traffic holds for both.
   budget.box = box_within(staging / 8 * 5);
   // With smaller chunks, more replicas have something to read in each round.
-  budget.chunk = std::min({4 * kMiB, budget.box / 3, std::max(budget.box / replicas, 512 * kKiB)});
-  // On the host, a larger box would only mean more fresh pages to clear.
-  if (on_host) {
+  const int64_t longest =
+      remote ? std::clamp(budget.bounce / kMostRequests, 4 * kMiB, 16 * kMiB) : 4 * kMiB;
+  budget.chunk = std::min({longest, budget.box / 3, std::max(budget.box / replicas, 512 * kKiB)});
+  // On the host, a larger box would only mean more fresh pages to clear, unless requests take long.
+  if (on_host && !remote) {
     budget.box =
         std::min(box_within(staging - budget.bounce), std::max(8 * kMiB, budget.chunk * replicas));
   }

@@ -47,6 +47,12 @@ struct FileTraits {
   /// Whether every rank has it in its page cache, where a request costs only a system call.
   bool cached = false;
 
+  /// Whether it comes from a server, where a request takes long and every byte counts.
+  bool remote = false;
+
+  /// Whether it is its readers' own tensors. They are copied in rounds, as on a GPU.
+  bool in_memory = false;
+
   bool is_worth_reading_alone(const View& part) const;
 };
 
@@ -56,6 +62,9 @@ struct StagingBudget {
   static constexpr int kLanes = 4;
   static constexpr int64_t kLeast = kMiB;
 
+  /// Of one rank to a server. With more staging than they fill, they grow instead.
+  static constexpr int kMostRequests = 64;
+
   int64_t chunk = 0;   ///< The most that one read covers.
   int64_t box = 0;     ///< A round's outbox, and its inbox.
   int64_t bounce = 0;  ///< The buffers of all reader threads together.
@@ -63,7 +72,7 @@ struct StagingBudget {
   /// Up to this size, a message of its own costs a part more than a second copy does.
   int64_t largest_packed = 128 * kKiB;
 
-  static StagingBudget divide(int64_t staging, int replicas, bool on_host);
+  static StagingBudget divide(int64_t staging, int replicas, bool on_host, bool remote = false);
 };
 
 /// All that a plan depends on. Equal requests give plans that fit together.
@@ -76,7 +85,7 @@ struct PlanRequest {
   /// False if each rank reads all that it holds.
   bool exchange = true;
 
-  /// True for a GPU, where even a rank's own weights pass through its staging.
+  /// True for a GPU, where even a rank's own weights pass through its staging; and for a transfer.
   bool stage_everything = false;
 };
 

@@ -28,10 +28,15 @@ SourceFiles::SourceFiles(std::vector<Source> sources)
       open_(sources_.size()) {}
 
 std::shared_ptr<const File> SourceFiles::open(int file) {
+  if (sources_[file].file) return sources_[file].file;
   const std::lock_guard lock(mutex_);
   if (open_[file]) return open_[file];
-  std::shared_ptr<const File> opened = open_file(path(file), access(file));
-  require_same_version(opened->stamp(), sources_[file].location);
+  const Location& location = sources_[file].location;
+  std::shared_ptr<const File> opened =
+      store_of(location.path)->reopen(location.path, location.stamp, access(file));
+  require_same_version(opened->stamp(), location);
+  // It holds no descriptor, and each of its reads is checked.
+  if (access(file) == Access::remote) return open_[file] = opened;
   if (oldest_first_.size() == most_open_) {
     closed_.push_back(oldest_first_.front());
     open_[oldest_first_.front()] = nullptr;

@@ -16,6 +16,7 @@ class SourceFiles {
   struct Source {
     Location location;
     Access access = Access::cached;
+    std::shared_ptr<const File> file;  ///< If it is open already, and stays so.
   };
 
   explicit SourceFiles(std::vector<Source> sources);

@@ -27,6 +27,9 @@ class Transport {
   /// What this rank is still setting up, for the message of a timeout; empty once it can exchange.
   virtual std::string_view own_work() const { return {}; }
 
+  /// How often an exchange that is under way should be polled.
+  virtual double poll_seconds() const { return 100e-6; }
+
   /// Starts messages that must make progress together. Between two ranks, the n-th send meets the
   /// n-th receive, which has the same size. Several exchanges may be under way; polling any of them
   /// drives them all.

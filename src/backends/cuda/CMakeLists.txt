@@ -2,9 +2,13 @@
 
 macro(build_without_gpu reason)
   if(TPLOAD_WITH_CUDA AND NOT TPLOAD_WITH_CUDA STREQUAL AUTO)
-    message(FATAL_ERROR "TPLOAD_WITH_CUDA is ${TPLOAD_WITH_CUDA}, but ${reason}")
+    message(FATAL_ERROR "TPLOAD_WITH_CUDA is ${TPLOAD_WITH_CUDA}, but ${reason}; to do without "
+                        "GPUs, pass -DTPLOAD_WITH_CUDA=OFF, which pip takes in CMAKE_ARGS")
+  elseif(SKBUILD AND TPLOAD_WITH_CUDA)
+    message(WARNING "tpload: this wheel is CPU-only: ${reason}")
+  else()
+    message(STATUS "tpload: this build is CPU-only: ${reason}")
   endif()
-  message(STATUS "tpload: this build is CPU-only: ${reason}")
   return()
 endmacro()
 
@@ -12,9 +16,19 @@ if(NOT TPLOAD_WITH_CUDA)
   build_without_gpu("TPLOAD_WITH_CUDA is OFF")
 endif()
 
+# NVIDIA's wheels, which pyproject.toml asks for.
+if(portable_wheel)
+  find_python_folder(cuda_wheel nvidia.cu13)
+  find_python_folder(nccl_wheel nvidia.nccl)
+endif()
+
 find_program(TPLOAD_NVCC nvcc
-             HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
+             HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH ${cuda_wheel}
              PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(cuda_wheel AND TPLOAD_NVCC STREQUAL "${cuda_wheel}/bin/nvcc")
+  # FindCUDAToolkit looks for a libcudart.so, and a wheel holds no links.
+  set(CUDA_CUDART ${cuda_wheel}/lib/libcudart.so.13 CACHE FILEPATH "")
+endif()
 if(TPLOAD_NVCC)
   set(CUDAToolkit_NVCC_EXECUTABLE ${TPLOAD_NVCC} CACHE FILEPATH "")
   cmake_path(GET TPLOAD_NVCC PARENT_PATH CUDAToolkit_BIN_DIR)
@@ -29,7 +43,7 @@ cmake_path(SET wheel NORMALIZE "${LibTorch_LIBRARY_DIR}/../../nvidia/nccl")
 if(TPLOAD_WITH_TORCH AND EXISTS ${wheel})
   set(prefixes ${wheel} NO_DEFAULT_PATH)
 else()
-  set(prefixes ${LibTorch_LIBRARY_DIR} ${NCCL_ROOT} $ENV{NCCL_ROOT} $ENV{NCCL_HOME}
+  set(prefixes ${LibTorch_LIBRARY_DIR} ${NCCL_ROOT} $ENV{NCCL_ROOT} $ENV{NCCL_HOME} ${nccl_wheel}
                ${CUDAToolkit_LIBRARY_DIR}/..)
 endif()
 find_path(TPLOAD_NCCL_INCLUDE_DIR nccl.h HINTS ${prefixes} PATH_SUFFIXES include)

@@ -4,6 +4,7 @@
 #include "core/lists.h"
 #include "core/wire.h"
 #include "formats/readers.h"
+#include "formats/safetensors/safetensors.h"
 #include "formats/torch/torch_save.h"
 #include "formats/weight_files.h"
 
@@ -15,16 +16,38 @@ struct ChunkOfTensor {
   const DcpMetadata::Chunk* chunk;
 };
 
-View chunk_view(const File& file, const DcpMetadata::Tensor& tensor,
-                const DcpMetadata::Chunk& chunk) {
-  const Range extent{chunk.record.offset, chunk.record.offset + chunk.record.length};
-  const FileContents saved = read_torch_save(file, extent);
-  if (saved.tensors.size() != 1 || saved.tensors.front().view.dtype != tensor.dtype ||
-      saved.tensors.front().view.box.shape != chunk.box.shape) {
-    throw failure("is not the ", tensor.dtype, ' ', chunk.box.shape, " that ", kDcpMetadata,
+/// `stored` is null if the file has nothing in the chunk's place.
+View placed_chunk(const ChunkOfTensor& wanted, const View* stored) {
+  const auto& [tensor, chunk] = wanted;
+  if (stored == nullptr || stored->dtype != tensor->dtype ||
+      stored->box.shape != chunk->box.shape) {
+    throw failure("is not the ", tensor->dtype, ' ', chunk->box.shape, " that ", kDcpMetadata,
                   " describes; the files come from different saves");
   }
-  return saved.tensors.front().view.moved_to(chunk.box.origin);
+  return stored->moved_to(chunk->box.origin);
+}
+
+template <class Find>
+std::vector<View> views_by(const std::vector<ChunkOfTensor>& chunks, const Find& find) {
+  return transformed(chunks, [&](const ChunkOfTensor& each) {
+    return within([&] { return "tensor " + in_quotes(each.tensor->name); },
+                  [&] { return find(each); });
+  });
+}
+
+/// Such a file has one slice of a tensor at most, and says which.
+std::vector<View> views_in_safetensors(const FileContents& saved,
+                                       const std::vector<ChunkOfTensor>& chunks) {
+  std::map<std::string_view, const View*> views;
+  for (const auto& [name, view] : saved.tensors) views.emplace(name, &view);
+  std::map<std::string_view, Dims> origins;
+  for (const auto& [name, origin] : saved.origins) origins.emplace(name, origin);
+  return views_by(chunks, [&](const ChunkOfTensor& each) {
+    const std::string name = each.tensor->nesting + each.tensor->name;
+    const bool is_there = views.contains(name) && origins.contains(name) &&
+                          origins.at(name) == each.chunk->box.origin;
+    return placed_chunk(each, is_there ? views.at(name) : nullptr);
+  });
 }
 
 /// Where the last record ends. Throws if two of them overlap.
@@ -42,16 +65,36 @@ int64_t end_of_records(std::vector<ChunkOfTensor> chunks) {
   return end;
 }
 
+/// Each record is a zip of its own, with a short pickle before the data and a directory after it.
+std::vector<Range> ends_of_records(const std::vector<ChunkOfTensor>& chunks) {
+  constexpr int64_t kEnd = 1280;
+  std::vector<Range> ends;
+  for (const auto& [tensor, chunk] : chunks) {
+    const Range record{chunk->record.offset, chunk->record.offset + chunk->record.length};
+    const int64_t bytes = std::min(kEnd, record.size());
+    ends.insert(ends.end(),
+                {{record.begin, record.begin + bytes}, {record.end - bytes, record.end}});
+  }
+  return ends;
+}
+
 std::vector<View> chunk_views(const File& file, const std::vector<ChunkOfTensor>& chunks) {
   reject_impostors(file);
+  const int64_t first = std::min(chunks.front().chunk->record.offset, file.size());
+  const std::string start = file.read({first, std::min(first + 64, file.size())});
+  if (!looks_like_torch_save(start) && looks_like_safetensors(start))
+    return views_in_safetensors(read_safetensors(file, first), chunks);
   const int64_t end = end_of_records(chunks);
   if (end > file.size()) {
     throw failure("is cut short: ", kDcpMetadata, " needs ", end, " bytes of it, and it has ",
                   file.size(), "; copy or download it again");
   }
-  return transformed(chunks, [&](const ChunkOfTensor& each) {
-    return within([&] { return "tensor " + in_quotes(each.tensor->name); },
-                  [&] { return chunk_view(file, *each.tensor, *each.chunk); });
+  file.expect_reads(ends_of_records(chunks));
+  return views_by(chunks, [&](const ChunkOfTensor& each) {
+    const DcpMetadata::Record& record = each.chunk->record;
+    const FileContents saved =
+        read_torch_save(file, {record.offset, record.offset + record.length});
+    return placed_chunk(each, saved.tensors.size() == 1 ? &saved.tensors.front().view : nullptr);
   });
 }
 

@@ -7,7 +7,7 @@ namespace tpload {
 
 /// The model's part of the .metadata file of torch.distributed.checkpoint.
 struct DcpMetadata {
-  /// One torch.save within a data file.
+  /// One torch.save within a data file; or the start of the safetensors that fill its rest.
   struct Record {
     int file = 0;  ///< An index into `files`.
     int64_t offset = 0;
@@ -29,8 +29,9 @@ struct DcpMetadata {
     DType dtype = DType::uint8;
     Dims shape;
     std::vector<Chunk> chunks;
+    std::string nesting;  ///< What came off the start of its name.
 
-    auto fields() { return std::tie(name, dtype, shape, chunks); }
+    auto fields() { return std::tie(name, dtype, shape, chunks, nesting); }
   };
 
   std::vector<std::string> files;  ///< Only those that hold one of these records.
@@ -41,8 +42,16 @@ struct DcpMetadata {
   auto fields() { return std::tie(files, tensors, megatron_state, skipped); }
 };
 
-DcpMetadata parse_dcp_metadata(std::string_view bytes);
-DcpMetadata read_dcp_metadata(Storage& storage, const std::string& folder);
+/// Whether a .metadata is the whole job's, or lists only the chunks of the rank that wrote it.
+enum class DcpScope : std::uint8_t { job, rank };
+
+DcpMetadata parse_dcp_metadata(std::string_view bytes, DcpScope scope = DcpScope::job);
+DcpMetadata read_dcp_metadata(const File& file, DcpScope scope);
+
+/// That of the job; or, if its ranks saved without collectives, all of theirs as one. Empty if the
+/// folder has neither.
+std::optional<DcpMetadata> find_dcp_metadata(Storage& storage, const std::string& path,
+                                             const Entry& folder);
 
 /// Finds each chunk's data, and adds the tensors to the catalog.
 void read_dcp_tensors(Storage& storage, const std::string& folder, const DcpMetadata& metadata,

@@ -1,7 +1,6 @@
 #include <map>
 #include <set>
 
-#include "core/wire.h"
 #include "formats/dcp/dcp.h"
 #include "formats/readers.h"
 #include "formats/torch/state_dict.h"
@@ -61,8 +60,8 @@ std::string keep_model(std::vector<DcpEntry>& entries) {
 
 class DcpMetadataReader {
  public:
-  explicit DcpMetadataReader(const Pickle& pickle)
-      : root_(pickle.root()), chunks_left_(std::ssize(pickle.values())) {}
+  DcpMetadataReader(const Pickle& pickle, DcpScope scope)
+      : root_(pickle.root()), scope_(scope), chunks_left_(std::ssize(pickle.values())) {}
 
   DcpMetadata read() {
     std::vector<DcpEntry> entries = tensor_entries();
@@ -116,9 +115,11 @@ class DcpMetadataReader {
     if (type == nullptr && properties.state != nullptr) type = &properties.state->item(0);
     const auto dtype = type == nullptr ? std::nullopt : dtype_from_name(type->text);
     if (!dtype) throw failure("has a dtype that tpload does not load; convert it with torch");
-    DcpMetadata::Tensor tensor{
-        std::string(entry.name.substr(entry.name.starts_with(nesting) ? nesting.size() : 0)),
-        *dtype, entry.description->at("size").dims()};
+    const std::size_t nested = entry.name.starts_with(nesting) ? nesting.size() : 0;
+    DcpMetadata::Tensor tensor{.name = std::string(entry.name.substr(nested)),
+                               .dtype = *dtype,
+                               .shape = entry.description->at("size").dims(),
+                               .nesting = nesting.substr(0, nested)};
     checked_bytes(tensor.shape, *dtype);
 
     std::vector<Box> boxes;
@@ -135,7 +136,7 @@ class DcpMetadataReader {
       boxes.push_back(box);
       tensor.chunks.push_back({box, record_of(*place.mapped())});
     }
-    check_tiling(tensor.shape, std::move(boxes));
+    if (scope_ == DcpScope::job) check_tiling(tensor.shape, std::move(boxes));
     return tensor;
   }
 
@@ -156,6 +157,7 @@ class DcpMetadataReader {
   }
 
   const PyValue& root_;
+  DcpScope scope_;
   int64_t chunks_left_;
   std::set<std::string_view> kept_;
   std::map<std::pair<std::string_view, Dims>, const PyValue*> places_;
@@ -163,26 +165,21 @@ class DcpMetadataReader {
   DcpMetadata result_;
 };
 
-std::string parse_dcp_metadata_file(const File& file) {
+}  // namespace
+
+DcpMetadata parse_dcp_metadata(std::string_view bytes, DcpScope scope) {
+  ByteCursor cursor(bytes, "pickle");
+  const Pickle pickle(cursor, std::max(Pickle::kMostValues, std::ssize(bytes) / kDcpBytesPerValue));
+  return DcpMetadataReader(pickle, scope).read();
+}
+
+DcpMetadata read_dcp_metadata(const File& file, DcpScope scope) {
   reject_impostors(file);
   if (file.size() > kLongestDcpMetadata) {
     throw over_limit(kLongestDcpMetadata / kMiB, "MiB",
                      "save the model without the optimizer's state");
   }
-  return to_wire(parse_dcp_metadata(file.read({0, file.size()})));
-}
-
-}  // namespace
-
-DcpMetadata parse_dcp_metadata(std::string_view bytes) {
-  ByteCursor cursor(bytes, "pickle");
-  const Pickle pickle(cursor, std::max(Pickle::kMostValues, std::ssize(bytes) / kDcpBytesPerValue));
-  return DcpMetadataReader(pickle).read();
-}
-
-DcpMetadata read_dcp_metadata(Storage& storage, const std::string& folder) {
-  return from_wire<DcpMetadata>(
-      storage.parse(path_join(folder, kDcpMetadata), parse_dcp_metadata_file));
+  return parse_dcp_metadata(file.read({0, file.size()}), scope);
 }
 
 }  // namespace tpload

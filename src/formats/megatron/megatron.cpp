@@ -1,5 +1,7 @@
 #include <set>
+#include <utility>
 
+#include "core/json.h"
 #include "core/wire.h"
 #include "formats/megatron/megatron_args.h"
 #include "formats/megatron/megatron_numbering.h"
@@ -106,7 +108,7 @@ class MegatronReader {
     catalog_.format = "megatron";
     catalog_.saved_tp = static_cast<int>(grid_.tp);
     catalog_.pads_vocabulary = true;
-    catalog_.embedded_config = run().config;
+    catalog_.megatron_args = run().args;
   }
 
  private:
@@ -123,14 +125,22 @@ class MegatronReader {
       paths.push_back(path_join(path_join(path_, folder), name));
     }
     for (const auto& result : parse_weight_files(storage, paths, catalog_, parse_megatron_file)) {
-      const MegatronFile& file = files_.emplace_back(from_wire<MegatronFile>(result));
-      if (file.run != run() || file.chunks.size() != files_.front().chunks.size()) {
-        throw failure(shown(static_cast<int>(files_.size()) - 1), " and ", shown(0),
-                      " differ in their iteration or their args; they come from different saves, ",
-                      "so copy the whole folder again");
+      MegatronFile& file = files_.emplace_back(from_wire<MegatronFile>(result));
+      if (file.run.sizes() != run().sizes() || file.chunks.size() != files_.front().chunks.size()) {
+        throw different_saves(catalog_, static_cast<int>(files_.size()) - 1);
       }
+      if (files_.size() > 1) note_varying_args(std::exchange(file.run.args, {}));
       std::ranges::copy(file.skipped, std::back_inserter(catalog_.skipped));
     }
+  }
+
+  /// Some, such as `rank`, vary within one save. Which must not is for the settings' table to say.
+  void note_varying_args(const std::string& latest) {
+    if (latest == run().args) return;
+    const int file = static_cast<int>(files_.size()) - 1;
+    if (latest.empty() || run().args.empty()) throw different_saves(catalog_, file);
+    for (const SortedJson& change : SortedJson::diff(parse_json(run().args), parse_json(latest)))
+      catalog_.varying_args.emplace(split_text(JsonField(change).at("path").text(), '/')[1], file);
   }
 
   void check_folders() const {

@@ -1,6 +1,8 @@
 #include "formats/megatron/megatron_args.h"
 
 #include "core/json.h"
+#include "core/lists.h"
+#include "formats/limits.h"
 
 namespace tpload {
 namespace {
@@ -32,121 +34,43 @@ class MegatronArgs {
     return value == nullptr ? otherwise : value->real().value_or(otherwise);
   }
 
-  std::string_view text(std::string_view key) const {
-    const PyValue* value = find(key);
-    return value == nullptr ? "" : value->text;
-  }
-
  private:
   const PyValue* args_;
 };
 
-/// Only the tokenizer knows the true size. Unless `vocab_size` surely is it, padding is kept.
-int64_t megatron_vocabulary(const MegatronArgs& args) {
-  const int64_t given = args.count("vocab_size");
-  const int64_t padded = args.count("padded_vocab_size", given);
-  const int64_t multiple = checked_multiply(args.count("make_vocab_size_divisible_by"),
-                                            args.count("tensor_model_parallel_size", 1));
-  const bool adds_tokens =
-      args.flag("vocab_extra_ids") || args.text("tokenizer_type").starts_with("Null");
-  const bool explains = multiple == 0 ? given <= padded : round_up(given, multiple) == padded;
-  return given > 0 && explains && !adds_tokens ? given : padded;
+/// An object stands as the name of its class.
+SortedJson scalar_as_json(const PyValue& value) {
+  constexpr std::size_t kLongestText = 64;
+  if (value.kind == PyValue::Kind::none) return {};
+  if (value.kind == PyValue::Kind::integer) return value.number;
+  if (const auto real = value.real()) return *real;
+  if (value.kind == PyValue::Kind::text) return printable(value.text.substr(0, kLongestText));
+  if (const auto dtype = dtype_from_name(value.text)) return info(*dtype).name;
+  return cat('<', printable(value.callee().substr(0, kLongestText)), '>');
 }
 
-bool has_megatron_biases(const MegatronArgs& args) {
-  return args.flag("add_bias_linear", !args.flag("swiglu"));
+/// A list that matters has an item for each layer; one of data files may have far more.
+SortedJson arg_as_json(const PyValue& value) {
+  constexpr std::size_t kLongestList = 512;
+  if (value.kind != PyValue::Kind::sequence || value.items.size() > kLongestList)
+    return scalar_as_json(value);
+  return transformed(value.items, [](const PyValue* item) { return scalar_as_json(*item); });
 }
 
-/// "megatron" where no architecture of transformers computes the same with these weights.
-std::string_view megatron_model_type(const MegatronArgs& args) {
-  constexpr std::string_view kOwnKind = "megatron";
-  for (const char* key :
-       {"apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved", "squared_relu",
-        "apply_residual_connection_post_layernorm", "multi_latent_attention", "decoder_seq_length",
-        "attention_output_gate", "moe_shared_expert_intermediate_size",
-        "moe_mlp_glu_interleave_size", "hybrid_override_pattern"}) {
-    if (args.flag(key)) return kOwnKind;
-  }
-  const std::string_view positions = args.text("position_embedding_type");
-  const bool learned = (positions.empty() || positions == "learned_absolute") &&
-                       !args.flag("use_rotary_position_embeddings");
-  if (!args.flag("swiglu")) {
-    const bool plain = learned && args.text("normalization") != "RMSNorm" &&
-                       has_megatron_biases(args) && !args.flag("num_experts") &&
-                       !args.flag("group_query_attention") &&
-                       !args.text("tokenizer_type").starts_with("Bert");
-    return plain ? "gpt2" : kOwnKind;
-  }
-  if (positions == "learned_absolute" || args.text("normalization") == "LayerNorm" ||
-      args.real("rotary_percent", 1) != 1) {
-    return kOwnKind;
-  }
-  if (args.flag("num_experts")) return args.flag("qk_layernorm") ? "qwen3_moe" : "mixtral";
-  if (args.flag("qk_layernorm")) return "qwen3";
-  return args.flag("add_qkv_bias") && !has_megatron_biases(args) ? "qwen2" : "llama";
-}
-
-void describe_gpt2(const MegatronArgs& args, Json& config) {
-  config["n_layer"] = args.count("num_layers");
-  config["n_embd"] = args.count("hidden_size");
-  config["n_head"] = args.count("num_attention_heads");
-  config["n_inner"] = args.count("ffn_hidden_size", 4 * args.count("hidden_size"));
-  config["n_positions"] = args.count("max_position_embeddings");
-  config["layer_norm_epsilon"] = args.real("norm_epsilon", args.real("layernorm_epsilon", 1e-5));
-  const bool approximate = args.flag("openai_gelu") || args.flag("bias_gelu_fusion");
-  config["activation_function"] = approximate ? "gelu_new" : "gelu";
-}
-
-void describe_experts(const MegatronArgs& args, Json& config) {
-  const bool mixtral = config["model_type"] == "mixtral";
-  config[mixtral ? "num_local_experts" : "num_experts"] = args.count("num_experts");
-  config[mixtral ? "intermediate_size" : "moe_intermediate_size"] =
-      args.count("moe_ffn_hidden_size", args.count("ffn_hidden_size"));
-  config["num_experts_per_tok"] = args.count("moe_router_topk", 2);
-  if (!mixtral) config["norm_topk_prob"] = !args.flag("moe_router_pre_softmax");
-}
-
-void describe_llama_family(const MegatronArgs& args, Json& config) {
-  const int64_t heads = args.count("num_attention_heads");
-  const int64_t hidden = args.count("hidden_size");
-  config["num_hidden_layers"] = args.count("num_layers");
-  config["hidden_size"] = hidden;
-  config["intermediate_size"] = args.count("ffn_hidden_size");
-  config["num_attention_heads"] = heads;
-  // Without that flag, num_query_groups holds a default of 1 that nothing uses.
-  config["num_key_value_heads"] =
-      args.flag("group_query_attention", true) ? args.count("num_query_groups", heads) : heads;
-  config["head_dim"] = args.count("kv_channels", hidden / std::max<int64_t>(heads, 1));
-  if (args.flag("max_position_embeddings")) {
-    config["max_position_embeddings"] = args.count("max_position_embeddings");
-  }
-  config["rms_norm_eps"] = args.real("norm_epsilon", args.real("layernorm_epsilon", 1e-5));
-  config["rope_theta"] = args.real("rotary_base", 10000);
-  if (args.flag("use_rope_scaling")) {
-    // Megatron fixes all but the factor at Llama 3.1's values.
-    config["rope_scaling"] = {{"rope_type", "llama3"},
-                              {"factor", args.real("rope_scaling_factor", 8)},
-                              {"low_freq_factor", 1.0},
-                              {"high_freq_factor", 4.0},
-                              {"original_max_position_embeddings", 8192}};
-  }
-  config["attention_bias"] = config["mlp_bias"] = has_megatron_biases(args);
-  if (args.flag("num_experts")) describe_experts(args, config);
-}
-
-std::string megatron_config(const MegatronArgs& args) {
-  Json config = {{"model_type", megatron_model_type(args)}};
-  if (config["model_type"] == "gpt2") {
-    describe_gpt2(args, config);
-  } else {
-    describe_llama_family(args, config);
-  }
-  config["vocab_size"] = megatron_vocabulary(args);
-  config["tie_word_embeddings"] = !args.flag("untie_embeddings_and_output_weights");
-  if (const auto dtype = dtype_from_name(args.text("params_dtype"))) {
-    config["torch_dtype"] = info(*dtype).name;
-  }
-  return dump_json(config) + '\n';
+std::string args_as_json(const PyValue* args) {
+  // A pickle can repeat one long value at no cost of its own. Real args take about 30 KiB.
+  constexpr int64_t kMostBytes = kMiB;
+  const PyValue* attributes = args == nullptr || args->is_mapping() ? args : args->state;
+  if (attributes == nullptr) return "";
+  SortedJson object;
+  int64_t bytes = 0;
+  attributes->each_member([&](const PyValue& key, const PyValue& value) {
+    if (key.kind != PyValue::Kind::text || value.kind == PyValue::Kind::none) return;
+    const SortedJson& added = object[printable(key.text)] = arg_as_json(value);
+    bytes += std::ssize(key.text) + std::ssize(added.dump());
+    if (bytes > kMostBytes) throw over_limit(kMostBytes, "bytes of args");
+  });
+  return object.empty() ? "" : object.dump();
 }
 
 }  // namespace
@@ -154,6 +78,12 @@ std::string megatron_config(const MegatronArgs& args) {
 Error old_megatron_version() {
   return failure("has a checkpoint_version below 2.0, which orders Q, K and V otherwise; load and ",
                  "save it once with a newer Megatron");
+}
+
+Error different_saves(const Catalog& catalog, int file) {
+  return failure(printable(catalog.files[file].path), " and ", printable(catalog.files[0].path),
+                 " differ in their iteration or their args; they come from different saves, ",
+                 "so copy the whole folder again");
 }
 
 MegatronRun read_megatron_run(const PyValue& saved) {
@@ -170,7 +100,7 @@ MegatronRun read_megatron_run(const PyValue& saved) {
           .experts = args.count("num_experts"),
           .tied = !args.flag("untie_embeddings_and_output_weights", true),
           .versioned = top.find("checkpoint_version") != nullptr,
-          .config = args.flag("hidden_size") ? megatron_config(args) : ""};
+          .args = args_as_json(saved.find("args"))};
 }
 
 }  // namespace tpload

@@ -3,6 +3,7 @@
 #include <string>
 #include <tuple>
 
+#include "formats/catalog.h"
 #include "formats/torch/pickle.h"
 
 namespace tpload {
@@ -19,13 +20,16 @@ struct MegatronRun {
   bool tied = false;
   bool versioned = false;
 
-  /// The model as the text of a config.json; empty if there are no `args`.
-  std::string config;
+  std::string args;  ///< As a JSON object, without those that are None; empty if there are none.
 
-  bool operator==(const MegatronRun&) const = default;
+  /// What all the files of one save agree on.
+  auto sizes() const {
+    return std::tie(iteration, tp, stages, expert_ranks, expert_tp, layers, experts, tied,
+                    versioned);
+  }
   auto fields() {
     return std::tie(iteration, tp, stages, expert_ranks, expert_tp, layers, experts, tied,
-                    versioned, config);
+                    versioned, args);
   }
 };
 
@@ -33,5 +37,8 @@ struct MegatronRun {
 MegatronRun read_megatron_run(const PyValue& saved);
 
 Error old_megatron_version();
+
+/// `file` does not go with the catalog's first.
+Error different_saves(const Catalog& catalog, int file);
 
 }  // namespace tpload

@@ -87,7 +87,7 @@ void adopt_megatron_dist(Storage& storage, const std::string& path, const Entry&
   if (std::ranges::none_of(tensors, has_megatron_name)) return;
   catalog.format = "megatron_dist";
   catalog.pads_vocabulary = true;
-  catalog.embedded_config = read_common_state(storage, path, folder, metadata).config;
+  catalog.megatron_args = read_common_state(storage, path, folder, metadata).args;
   within(printable(path), [&] {
     unstack_under(".layers.", ".layers.", tensors);
     unstack_under(".experts.experts.", ".experts.local_experts.", tensors);

@@ -18,6 +18,7 @@ static_assert(std::endian::native == std::endian::little, "checkpoints are littl
 constexpr int64_t kLengthBytes = 8;
 constexpr std::size_t kBytesOfShortEntry = 64;
 constexpr const char* kLabelKey = "tpload";
+constexpr const char* kOriginsKey = "DCP_SHARDING_INFO";
 constexpr const char* kFetchAgain = "the file is damaged, so copy or download it again";
 
 template <class... Parts>
@@ -76,12 +77,26 @@ View read_entry(BulkValue entry, int64_t data_start) {
   return View::dense(Box::whole(*shape), *dtype, data_start + offsets[0]);
 }
 
-/// Anything goes in the metadata.
-void read_label(BulkValue metadata, std::string& label) {
+std::vector<SliceOrigin> read_origins(std::string_view text) {
+  const SortedJson json = parse_json(text);
+  std::vector<SliceOrigin> origins;
+  for (const auto& [name, slice] : JsonField(json).members())
+    origins.push_back({name, slice.at("saved_offsets").dims()});
+  return origins;
+}
+
+/// Anything else goes in the metadata.
+void read_metadata(BulkValue metadata, FileContents& contents) {
   if (metadata.type() != BulkType::object) return skip_value(metadata);
   for_each_member(metadata, [&](std::string_view key, BulkValue value) {
-    if (key != kLabelKey || value.type() != BulkType::string) return skip_value(value);
-    label = value.get_string().value().substr(0, kLongestName);
+    if ((key != kLabelKey && key != kOriginsKey) || value.type() != BulkType::string)
+      return skip_value(value);
+    const std::string_view text = value.get_string();
+    if (key == kLabelKey) {
+      contents.label = text.substr(0, kLongestName);
+    } else {
+      contents.origins = within(kOriginsKey, [&] { return read_origins(text); });
+    }
   });
 }
 
@@ -118,21 +133,22 @@ bool looks_like_safetensors(std::string_view start) {
   return brace != std::string_view::npos && start[brace] == '{' && start[kLengthBytes - 1] == '\0';
 }
 
-FileContents read_safetensors(const File& file) {
+FileContents read_safetensors(const File& file, int64_t start) {
+  const int64_t header_start = start + kLengthBytes;
   std::uint64_t length = 0;
-  std::memcpy(&length, file.read({0, kLengthBytes}).data(), sizeof length);
+  std::memcpy(&length, file.read({start, header_start}).data(), sizeof length);
   if (length > kLongestJson) {
     throw failure("claims a header of ", length, " bytes, over tpload's limit of ",
                   format_byte_size(kLongestJson),
                   "; it is damaged or no safetensors file, so copy or download it again");
   }
-  const int64_t data_start = kLengthBytes + static_cast<int64_t>(length);
+  const int64_t data_start = header_start + static_cast<int64_t>(length);
   FileContents contents{"safetensors"};
-  std::string header = file.read({kLengthBytes, data_start});
+  std::string header = file.read({header_start, data_start});
   check_json_limits(header, kMostJsonValues);
   contents.tensors.reserve(std::min(header.size() / kBytesOfShortEntry, kMostTensorsInFile));
   read_bulk_json(std::move(header), kFetchAgain, [&](std::string_view name, BulkValue value) {
-    if (name == "__metadata__") return read_label(value, contents.label);
+    if (name == "__metadata__") return read_metadata(value, contents);
     const auto tensor = [&] { return "tensor " + in_quotes(name); };
     within(tensor, [&] { contents.add(std::string(name), read_entry(value, data_start)); });
   });

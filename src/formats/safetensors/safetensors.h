@@ -9,8 +9,9 @@ namespace tpload {
 
 bool looks_like_safetensors(std::string_view start);
 
-/// Reads and checks the header. Tensors come in the order of their data.
-FileContents read_safetensors(const File& file);
+/// Reads and checks the header at `start`. Tensors come in the order of their data, which reaches
+/// the file's end.
+FileContents read_safetensors(const File& file, int64_t start = 0);
 
 /// Lays out a file of these tensors: sets their views' offsets and strides, and returns the bytes
 /// that go before the data.

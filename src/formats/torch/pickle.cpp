@@ -31,6 +31,7 @@ enum class Action : std::uint8_t {
   none,
   unsigned_integer,
   signed_integer,
+  decimal,
   real,
   text,
   sequence,
@@ -44,7 +45,7 @@ enum class Action : std::uint8_t {
 constexpr std::uint8_t kToMark = 0xff;
 
 struct Opcode {
-  enum class Argument : std::uint8_t { fixed, counted, two_lines };
+  enum class Argument : std::uint8_t { fixed, counted, line, two_lines };
 
   Action action = Action::unknown;
   std::uint8_t operands = 0;  ///< The values that it takes off the stack, or kToMark.
@@ -52,7 +53,7 @@ struct Opcode {
   Argument argument = Argument::fixed;
 };
 
-/// Protocols 2 to 5, with the names that Python's pickletools gives the codes.
+/// Protocols 1 to 5, with the names that Python's pickletools gives the codes.
 constexpr std::array<Opcode, 256> kOpcodes = [] {
   using enum Action;
   constexpr auto kCounted = Opcode::Argument::counted;
@@ -79,6 +80,8 @@ constexpr std::array<Opcode, 256> kOpcodes = [] {
   all[0x8a] = {signed_integer, 0, 1, kCounted};  // LONG1
   all[0x8b] = {signed_integer, 0, 4, kCounted};  // LONG4
   all['G'] = {real, 0, 8};                       // BINFLOAT
+
+  all['I'] = all['L'] = {decimal, 0, 0, Opcode::Argument::line};  // INT, LONG
 
   all[0x8c] = all['C'] = all['U'] = {text, 0, 1, kCounted};    // SHORT_BIN{UNICODE,BYTES,STRING}
   all['X'] = all['B'] = all['T'] = {text, 0, 4, kCounted};     // BIN{UNICODE,BYTES,STRING}
@@ -113,6 +116,7 @@ std::pair<Opcode, std::string_view> next_pickle_step(ByteCursor& cursor) {
   const std::string_view field = cursor.take(op.bytes);
   if (op.argument == Opcode::Argument::fixed) return {op, field};
   if (op.argument == Opcode::Argument::counted) return {op, cursor.take(little_endian(field))};
+  if (op.argument == Opcode::Argument::line) return {op, cursor.take_line()};
   const std::string_view lines = cursor.rest();
   cursor.take_line();
   cursor.take_line();
@@ -196,6 +200,8 @@ class Pickle::Machine {
         return push_integer(static_cast<int64_t>(little_endian(argument)));
       case Action::signed_integer:
         return push_signed(argument);
+      case Action::decimal:
+        return push_decimal(argument);
       case Action::real:
         return push({.kind = Kind::real, .text = argument});
       case Action::text:
@@ -252,6 +258,12 @@ class Pickle::Machine {
     int64_t number = !bytes.empty() && static_cast<signed char>(bytes.back()) < 0 ? -1 : 0;
     std::memcpy(&number, bytes.data(), bytes.size());
     push_integer(number);
+  }
+
+  void push_decimal(std::string_view digits) {
+    if (digits.ends_with('L')) digits.remove_suffix(1);
+    const auto number = parse_integer(digits);
+    return number ? push_integer(*number) : push({Kind::other});
   }
 
   void push_global(std::string_view module, std::string_view name) {

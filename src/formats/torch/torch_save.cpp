@@ -11,6 +11,7 @@ constexpr std::string_view kZipMagic = "PK\x03\x04";
 
 /// The pickled number that opens the form older than torch 1.6.
 constexpr std::string_view kPlainMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::string_view kPlainMagicOfProtocol1 = "L119547037146038801333356L\n";
 
 Error big_endian() {
   return failure("was saved on a big-endian machine; load it with torch and save it again");
@@ -102,7 +103,7 @@ void reject_megatron_part(const PyValue& saved) {
 }  // namespace
 
 bool looks_like_torch_save(std::string_view start) {
-  return start.starts_with(kZipMagic) ||
+  return start.starts_with(kZipMagic) || start.starts_with(kPlainMagicOfProtocol1) ||
          (start.starts_with('\x80') && start.find(kPlainMagic) != std::string_view::npos);
 }
 

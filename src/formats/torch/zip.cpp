@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/lists.h"
 #include "formats/limits.h"
 
 namespace tpload {
@@ -90,6 +91,10 @@ ZipArchive::ZipArchive(const File& file, Range extent) : file_(file), extent_(ex
   starts_.push_back(where.begin);
   std::ranges::sort(starts_);
   if (std::ranges::adjacent_find(starts_) != starts_.end()) throw damaged_zip("members overlap");
+  file.expect_reads(transformed(starts_, [&](int64_t start) {
+    const int64_t begin = extent.begin + std::min(start, extent.size());
+    return Range{begin, begin + kLocalHeaderBytes};
+  }));
 }
 
 void ZipArchive::add_member(ByteCursor& cursor) {

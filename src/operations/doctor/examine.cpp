@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "checkpoint/checkpoint.h"
+#include "core/address.h"
 #include "core/clock.h"
 #include "core/errors.h"
 #include "core/wire.h"
@@ -75,7 +76,8 @@ class Examination {
     // Opening the checkpoint is collective, so first each rank makes sure that its mount answers.
     const auto resolved = attempt(printable(path), [path] {
       std::string own_path = resolve_checkpoint_path(path);
-      LocalStorage().look(own_path);
+      // A server is tried from every rank by the reads that follow.
+      if (!is_address(own_path)) LocalStorage().look(own_path);
       return own_path;
     });
     if (!share(Trait::files)) return;

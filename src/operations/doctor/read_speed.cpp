@@ -1,9 +1,10 @@
 #include <atomic>
 
+#include "core/address.h"
 #include "core/clock.h"
 #include "core/errors.h"
+#include "core/worker_pool.h"
 #include "device/host_memory.h"
-#include "device/worker_pool.h"
 #include "operations/doctor/checkup.h"
 #include "store/local/open_file_limit.h"
 #include "store/store.h"
@@ -11,7 +12,10 @@
 namespace tpload {
 namespace {
 
-constexpr int kReaders = 8;
+constexpr int kReadersOfFiles = 8;
+
+/// As many as a load has with the default staging.
+constexpr int kReadersOfAddresses = 15;
 constexpr int64_t kReadBytes = 4 * kMiB;
 
 /// It ends at whichever comes first.
@@ -48,10 +52,11 @@ Speed measure_reading(const std::vector<SourceFile>& files, int rank, int ranks,
            [&] { open[stretch.path] = open_file(*stretch.path, Access::direct); });
   }
   std::erase_if(stretches, [&](const Stretch& stretch) { return !open.contains(stretch.path); });
-  const Buffer buffers = map_host_memory(kReaders * kReadBytes);
+  const int readers = is_address(files.front().path) ? kReadersOfAddresses : kReadersOfFiles;
+  const Buffer buffers = map_host_memory(readers * kReadBytes);
   std::atomic<int64_t> bytes = 0;
   const double start = now();
-  WorkerPool pool(kReaders, cpus);
+  WorkerPool pool(readers, cpus);
   const PendingPtr reads = pool.run(stretches.size(), [&](std::size_t index, int worker) {
     const Stretch& stretch = stretches[index];
     if (index > 0 && now() - start > kMostReadSeconds) return;

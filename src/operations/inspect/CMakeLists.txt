@@ -1,2 +1,2 @@
 add_sources(tpload_core
-  inspect.cpp)
+  architecture_view.cpp inspect.cpp)

@@ -28,7 +28,7 @@ std::string inspection_json(const Checkpoint& checkpoint) {
                     {"dtype_source", checkpoint.dtype_source},
                     {"shards", checkpoint.saved_tp},
                     {"bytes", checkpoint.bytes()},
-                    {"tp_sizes", workable_tp_sizes(checkpoint, {}, kLargestListedTp)},
+                    {"tp_sizes", workable_tp_sizes(checkpoint, {})},
                     {"skipped", checkpoint.skipped},
                     {"missing", checkpoint.missing},
                     {"other_sets", checkpoint.other_sets},

@@ -4,8 +4,6 @@
 
 namespace tpload {
 
-inline constexpr int kLargestListedTp = 256;
-
 /// What `tpload inspect --json` prints.
 std::string inspection_json(const Checkpoint& checkpoint);
 

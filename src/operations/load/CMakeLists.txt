@@ -1,2 +1,2 @@
 add_sources(tpload_core
-  load.cpp)
+  load.cpp model_description.cpp)

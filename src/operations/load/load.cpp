@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "core/address.h"
 #include "core/errors.h"
 #include "pipeline/agreement.h"
 #include "pipeline/pipeline.h"
@@ -13,8 +14,11 @@ namespace {
 Checkpoint with_absolute_paths(Checkpoint checkpoint) {
   std::error_code error;
   const std::filesystem::path here = std::filesystem::current_path(error);
-  checkpoint.folder = here / checkpoint.folder;
-  for (SourceFile& file : checkpoint.files) file.path = here / file.path;
+  const auto make_absolute = [&](std::string& path) {
+    if (!is_address(path)) path = here / path;
+  };
+  make_absolute(checkpoint.folder);
+  for (SourceFile& file : checkpoint.files) make_absolute(file.path);
   return checkpoint;
 }
 
@@ -48,6 +52,10 @@ Filled fill_recipient(Job& job, const std::string& path, const Options& options,
   require_same_call(job, "load_into");
   Pipeline pipeline(job, path, options, {.caller = caller}, &recipient);
   pipeline.run();
+  return filled_by(pipeline);
+}
+
+Filled filled_by(Pipeline& pipeline) {
   const Fitting& fitting = pipeline.fitting();
   return {pipeline.report(), fitting.fillings(), fitting.matching().missing,
           fitting.matching().unexpected, pipeline.device_map()};

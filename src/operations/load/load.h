@@ -7,6 +7,8 @@
 
 namespace tpload {
 
+class Pipeline;
+
 /// One tensor of a load, which outlives the call.
 struct OwnedTensor {
   std::vector<std::string> names;  ///< More than one for a tie.
@@ -45,6 +47,9 @@ Loaded load_weights(Job& job, const std::string& path, const Options& options,
 
 Filled fill_recipient(Job& job, const std::string& path, const Options& options,
                       const Recipient& recipient, const Caller& caller);
+
+/// Of one with a recipient that has run.
+Filled filled_by(Pipeline& pipeline);
 
 /// Loads, saves if there is a `folder`, and lets the tensors go.
 LoadSummary load_and_save(Job& job, const std::string& path, const Options& options,

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/address.h"
 #include "core/errors.h"
 #include "core/lists.h"
 #include "formats/checkpoint_path.h"
@@ -52,15 +53,19 @@ void require_readable(const Traffic& traffic, std::size_t readers) {
 std::vector<Traffic> follow_passes(const Forecast& forecast, const MoveSettings& settings,
                                    const Nodes& nodes) {
   const Mesh& mesh = forecast.placement.mesh;
+  const bool remote = is_address(forecast.checkpoint.folder);
   const FileTraits traits{.readers = ranks_with_files(nodes, mesh),
-                          .cached = settings.io == Io::cached};
+                          .cached = settings.io == Io::cached && !remote,
+                          .remote = remote};
+  // Ranks share no page cache of a remote file.
+  const Io io = remote ? Io::direct : settings.io;
   const std::vector files(forecast.checkpoint.files.size(), traits);
   std::vector<Traffic> passes;
   for (const Pass& pass : passes_of(forecast.placement)) {
     const PlanRequest request =
         pass.request(blank_request(settings, mesh, files, !pass.home.is_stage()),
                      forecast.checkpoint, forecast.placement);
-    passes.push_back(follow_traffic(request, nodes.ranks_on_each(mesh), settings.io));
+    passes.push_back(follow_traffic(request, nodes.ranks_on_each(mesh), io));
     require_readable(passes.back(), traits.readers.size());
   }
   return passes;
@@ -98,8 +103,8 @@ Forecast make_forecast(const std::string& path, const Options& options, const No
 
   Forecast forecast;
   auto& [checkpoint, placement, passes, plan] = forecast;
-  checkpoint = open_or_imagine(storage, resolve_checkpoint_path(path), open_settings(options),
-                               plan.warnings);
+  checkpoint = open_or_imagine(storage, storage.pin(resolve_checkpoint_path(path)),
+                               open_settings(options), plan.warnings);
   placement = place(checkpoint, request, std::nullopt);
   plan.device_map = placement.device_map;
   plan.devices = plan_devices(placement, request.map);

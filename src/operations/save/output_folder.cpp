@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "core/address.h"
 #include "core/errors.h"
 #include "core/wire.h"
 #include "formats/saved/manifest.h"
@@ -48,6 +49,11 @@ void mark_unfinished(const std::string& folder) {
   sync_folder(folder);
 }
 
+/// The draft has no subfolders, so that each rank can take its own files out of it.
+std::string in_draft(const std::string& draft, const std::string& name) {
+  return path_join(draft, join(split_text(name, '/'), "%2F"));
+}
+
 /// Whether a loader could take it for weights of the checkpoint that replaces its own.
 bool is_conventional_weight_file(std::string_view name) {
   const auto starts = [&](std::string_view start) { return name.starts_with(start); };
@@ -70,7 +76,7 @@ struct OutputFolder::Writing {
     if (!drafting) return;
     std::error_code ignored;
     if (occupied) fs::remove(path_join(folder, kUnfinishedMarker), ignored);
-    for (const std::string& name : files) fs::remove(path_join(draft, name), ignored);
+    for (const std::string& name : files) fs::remove(in_draft(draft, name), ignored);
     draft_lock = Descriptor();
     // The last rank to get here finds only the marker.
     if (LocalStorage().look(draft).files.size() <= 1) fs::remove_all(draft, ignored);
@@ -93,6 +99,7 @@ OutputFolder::OutputFolder(Job& job, std::string path, bool force)
 }
 
 bool OutputFolder::require_usable() const {
+  require_local(path_);
   const Entry entry = LocalStorage().look(path_);
   if (path_.empty() || entry.kind == Entry::Kind::file) {
     throw refusal(in_quotes(path_), " is no folder; name a new or empty folder to save to");
@@ -171,7 +178,7 @@ void OutputFolder::begin(const Checkpoint& source) {
 }
 
 std::string OutputFolder::add_file(const std::string& name) {
-  return path_join(draft_, writing_->files.emplace_back(name));
+  return in_draft(draft_, writing_->files.emplace_back(name));
 }
 
 /// Without its config and index, no other program loads the rest of the old checkpoint.
@@ -187,10 +194,13 @@ void OutputFolder::remove_old_checkpoint() const {
 
 void OutputFolder::move_files_up() const {
   for (const std::string& name : writing_->files) {
+    const std::string target = path_join(path_, name);
+    const bool is_nested = name != name_of(name);
+    if (is_nested) make_folder(folder_of(target));
     std::error_code error;
-    fs::rename(path_join(draft_, name), path_join(path_, name), error);
-    if (error)
-      throw failure(printable(path_join(path_, name)), ": cannot write: ", error.message());
+    fs::rename(in_draft(draft_, name), target, error);
+    if (error) throw failure(printable(target), ": cannot write: ", error.message());
+    if (is_nested) sync_folder(folder_of(target));
   }
 }
 

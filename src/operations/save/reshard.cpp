@@ -2,11 +2,11 @@
 
 #include <iomanip>
 
+#include "checkpoint/model_config.h"
 #include "core/errors.h"
 #include "core/json.h"
 #include "formats/read_back.h"
 #include "operations/save/band_writer.h"
-#include "operations/save/model_config.h"
 #include "operations/save/saved_index.h"
 #include "operations/save/side_files.h"
 #include "pipeline/agreement.h"
@@ -28,10 +28,17 @@ std::string layout_of(ReshardTarget::Format format) {
   return std::array{"", "hf", "meta"}[static_cast<std::size_t>(format)];
 }
 
+/// Such as `scale` for `weight_scale_inv`: the model's publisher chose them, and engines need them.
+bool differs_only_in_leaves(const LayoutSpec& layout) {
+  return !layout.leaves.empty() && layout.entries.empty() && layout.vocabulary_multiple == 1;
+}
+
 /// Whether transformers finds the tensors under their stored names, which may lack the base prefix.
 bool has_hugging_face_names(const Checkpoint& stored) {
   const auto module_of = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
-  return stored.model && stored.layout == "hf" &&
+  return stored.model &&
+         (stored.layout == "hf" ||
+          differs_only_in_leaves(stored.model->architecture.layouts.at(stored.layout))) &&
          std::ranges::all_of(stored.tensors, [&](const LogicalTensor& tensor) {
            return tensor.rule < 0 || module_of(stored.model->tensors[tensor.rule].name)
                                          .ends_with(module_of(tensor.name));
@@ -126,10 +133,13 @@ class Resharder {
     folder_.begin(checkpoint_);
     const std::vector<Manifest::RankFile> records = write_own_files(digests ? &*digests : nullptr);
     if (checks_while_writing) require_whole(*digests);
-    if (is_saved_folder) {
-      write_saved_index(job_, checkpoint_, placement_, records, *digests, folder_);
-    } else {
-      write_side_files(job_, checkpoint_, texts_, folder_);
+    const std::vector<std::string> left =
+        is_saved_folder
+            ? write_saved_index(job_, checkpoint_, placement_, records, *digests, folder_)
+            : write_side_files(job_, checkpoint_, texts_, folder_);
+    if (!left.empty()) {
+      journal_.warnings.push_back(cat("not copied, as other weights, too large or unreadable: ",
+                                      printable(join(left, ", ", 12))));
     }
     folder_.finish();
     return {placement_.mesh, std::ssize(checkpoint_.tensors), std::ssize(files_), bytes_in(files_),

@@ -2,9 +2,9 @@
 
 #include <unordered_map>
 
+#include "checkpoint/model_config.h"
 #include "core/errors.h"
 #include "formats/read_back.h"
-#include "operations/save/model_config.h"
 #include "operations/save/side_files.h"
 
 namespace tpload {
@@ -45,16 +45,18 @@ std::string readable_text(const Manifest& manifest) {
 
 }  // namespace
 
-void write_saved_index(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                       const std::vector<Manifest::RankFile>& files, const TensorDigests& digests,
-                       OutputFolder& folder) {
+std::vector<std::string> write_saved_index(Job& job, const Checkpoint& checkpoint,
+                                           const Placement& placement,
+                                           const std::vector<Manifest::RankFile>& files,
+                                           const TensorDigests& digests, OutputFolder& folder) {
   Manifest manifest = plan_manifest(checkpoint, placement);
   manifest.files = gather_items(job, files);
   manifest.digests = digests.combine(job);
   std::vector<TextFile> own;
   if (!manifest.config.empty()) own.push_back({manifest.config, checkpoint.config.text()});
+  for (const auto& [name, text] : checkpoint.config.quantizer_files) own.push_back({name, text});
   own.push_back({kManifestName, job.rank() == 0 ? readable_text(manifest) : ""});
-  write_side_files(job, checkpoint, own, folder);
+  return write_side_files(job, checkpoint, own, folder);
 }
 
 }  // namespace tpload

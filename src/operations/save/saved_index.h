@@ -8,9 +8,10 @@
 namespace tpload {
 
 /// Collective. Ends a saved folder whose weights are on the disk: with the side files, and last the
-/// manifest. `files` are those that this process wrote.
-void write_saved_index(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                       const std::vector<Manifest::RankFile>& files, const TensorDigests& digests,
-                       OutputFolder& folder);
+/// manifest. `files` are those that this process wrote. Returns what `write_side_files` does.
+std::vector<std::string> write_saved_index(Job& job, const Checkpoint& checkpoint,
+                                           const Placement& placement,
+                                           const std::vector<Manifest::RankFile>& files,
+                                           const TensorDigests& digests, OutputFolder& folder);
 
 }  // namespace tpload

@@ -9,9 +9,9 @@ struct TextFile {
   std::string text;
 };
 
-/// Collective. Rank 0 writes the checkpoint's config and tokenizer files, and after them `own`,
-/// which take the place of any that have the same names.
-void write_side_files(Job& job, const Checkpoint& checkpoint, const std::vector<TextFile>& own,
-                      OutputFolder& folder);
+/// Collective. Rank 0 writes what lies beside the checkpoint and is not weights, and after that
+/// `own`, which take the place of any files of the same names. Returns what it did not copy.
+std::vector<std::string> write_side_files(Job& job, const Checkpoint& checkpoint,
+                                          const std::vector<TextFile>& own, OutputFolder& folder);
 
 }  // namespace tpload

@@ -61,6 +61,7 @@ Verdict compare_checkpoints(Job& job, const std::string& path, const std::string
   Options on_host = host_only(options);
   on_host.layout = "hf";
   Opened first(job, path, on_host);
+  on_host.adapters.clear();  // The other is what the first should be with them.
   Opened second(job, other_path, on_host);
   const NamedTensors ours(first.checkpoint);
   const NamedTensors theirs(second.checkpoint);
@@ -80,6 +81,8 @@ Verdict compare_checkpoints(Job& job, const std::string& path, const std::string
   }
   const std::vector<Difference> differences = compare_pairs(first.mover, pairs);
   Verdict verdict{std::ssize(names)};
+  for (const std::string& warning : first.checkpoint.overlay_warnings)
+    verdict.warnings.push_back({"adapter", "", warning});
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (auto finding =
             difference_found(names[i], ours.find(names[i]), theirs.find(names[i]), differences[i]))

@@ -75,6 +75,8 @@ Verdict verify_checkpoint(Job& job, const std::string& path, const Options& opti
   Verdict verdict{std::ssize(checkpoint.tensors)};
   if (!checkpoint.missing.empty())
     verdict.warnings.push_back({"missing", "", missing_tensors_warning(checkpoint)});
+  for (const std::string& warning : checkpoint.overlay_warnings)
+    verdict.warnings.push_back({"adapter", "", warning});
   job.enter("verify", checkpoint.bytes());
   scan_values(opened.mover, checkpoint, verdict);
   if (checkpoint.format == "tpload") {

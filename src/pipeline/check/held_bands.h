@@ -1,7 +1,7 @@
 #pragma once
 
+#include "core/worker_pool.h"
 #include "device/device.h"
-#include "device/worker_pool.h"
 #include "job/job.h"
 #include "placement/placement.h"
 

@@ -25,11 +25,14 @@ constexpr const char* kFaultyMemory =
 
 }  // namespace
 
-LoadCheck::LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement& placement)
+LoadCheck::LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement& placement,
+                     const std::optional<Disassembly>& disassembly)
     : mover_(mover),
       job_(mover.job()),
       checkpoint_(checkpoint),
       placement_(placement),
+      disassembly_(disassembly),
+      in_files_(disassembly ? disassembly->stored() : checkpoint),
       tp_index_(placement.mesh.tp_index_of(job_.rank())),
       first_slot_(first_slots(placement)),
       as_read_(first_slot_.back()),
@@ -39,7 +42,7 @@ LoadCheck::LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement
     throw refusal("--verify checks memory, and some modules are mapped to disk; give them room, ",
                   "or check the files with `tpload verify`");
   }
-  if (!checkpoint.recorded_digests.empty()) as_stored_.emplace(checkpoint);
+  if (!checkpoint.recorded_digests.empty()) as_stored_.emplace(in_files_);
   for (std::size_t i = 0; i < placement.tensors.size(); ++i) {
     if (covers(slicing_of(i), stored(i))) read_whole_for_[placement.tensors[i].stored] = i;
   }
@@ -64,10 +67,35 @@ void LoadCheck::add_read(const Target& target, const Memory& read) {
     if (!box || (target.is_reread && first_holder(placement_, tensor, share) != job_.rank()))
       continue;
     const Memory part = read.narrowed(*box);
-    if (as_stored_ && read_whole_for_[in_checkpoint] == tensor)
-      as_stored_->add(in_checkpoint, part);
+    if (read_whole_for_[in_checkpoint] == tensor) add_as_stored(in_checkpoint, part);
     as_read_.add(slot(tensor, share), digest_as_placed(tensor, part), *box);
   }
+}
+
+void LoadCheck::add_as_stored(std::size_t tensor, const Memory& part) {
+  if (!as_stored_) return;
+  TensorDigests& digests = *as_stored_;
+  if (!disassembly_) return digests.add(tensor, part);
+  disassembly_->for_each_part(
+      tensor, part, [&](std::size_t source, const Memory& bit) { digests.add(source, bit); });
+}
+
+/// By tensor in the files.
+std::vector<bool> LoadCheck::find_read_whole() const {
+  std::vector<int64_t> elements(in_files_.tensors.size());
+  for (std::size_t i = 0; i < read_whole_for_.size(); ++i) {
+    if (!read_whole_for_[i]) continue;
+    if (!disassembly_) {
+      elements[i] = checkpoint_.tensors[i].shape.product();
+      continue;
+    }
+    for (const Excerpt& excerpt : disassembly_->excerpts(i))
+      elements[excerpt.source] += excerpt.box.elements();
+  }
+  std::vector<bool> is_whole(elements.size());
+  for (std::size_t i = 0; i < elements.size(); ++i)
+    is_whole[i] = elements[i] == in_files_.tensors[i].shape.product();
+  return is_whole;
 }
 
 void LoadCheck::add_held(std::size_t tensor, const Memory& band) {
@@ -99,26 +127,41 @@ Digest LoadCheck::digest_as_placed(std::size_t tensor, const Memory& part) const
 
 void LoadCheck::require_recorded_digests(const TensorDigests& digests,
                                          std::vector<std::string>& warnings) const {
+  const std::vector<bool> is_whole = find_read_whole();
+  const auto is_compared = [&](std::size_t tensor) {
+    if (!disassembly_) return read_whole_for_[tensor].has_value();
+    return std::ranges::all_of(disassembly_->excerpts(tensor),
+                               [&](const Excerpt& excerpt) { return is_whole[excerpt.source]; });
+  };
   std::vector<std::string> in_part;
   for (std::size_t i = 0; i < placement_.tensors.size(); ++i) {
-    if (!read_whole_for_[placement_.tensors[i].stored]) in_part.push_back(stored(i).name);
+    if (!is_compared(placement_.tensors[i].stored)) in_part.push_back(stored(i).name);
   }
   if (!in_part.empty()) {
     warnings.push_back("loaded only in part, so not compared with their recorded digests: " +
                        printable(join(in_part, ", ", 4)));
   }
   const DigestCheck check =
-      digests.check(job_, [&](std::size_t tensor) { return read_whole_for_[tensor].has_value(); });
+      digests.check(job_, [&](std::size_t tensor) { return is_whole[tensor]; });
   if (!check.warning.empty()) warnings.push_back(check.warning);
   if (check.mismatches.empty()) return;
   const DigestMismatch& first = check.mismatches.front();
-  throw failure(describe(checkpoint_, first), " as read for ", job_.describe(harmed_rank(first)),
+  throw failure(describe(in_files_, first), " as read for ", job_.describe(harmed_rank(first)),
                 damage_advice(check.mismatches.size()));
 }
 
 /// One that holds something from a file that is to blame.
 int LoadCheck::harmed_rank(const DigestMismatch& mismatch) const {
-  const std::size_t tensor = read_whole_for_[mismatch.tensor].value();
+  const auto draws_on_it = [&](std::size_t tensor) {
+    if (!disassembly_) return tensor == mismatch.tensor;
+    return std::ranges::count(disassembly_->excerpts(tensor), mismatch.tensor, &Excerpt::source) >
+           0;
+  };
+  std::size_t holder = 0;
+  while (holder < read_whole_for_.size() && !(read_whole_for_[holder] && draws_on_it(holder)))
+    ++holder;
+  if (holder == read_whole_for_.size()) return 0;
+  const std::size_t tensor = read_whole_for_[holder].value();
   for (const Share& share : slicing_of(tensor).shares) {
     const auto files = files_holding(stored(tensor), share.box);
     if (job_.size() > 1 && std::ranges::find_first_of(files, mismatch.files) != files.end())

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/assembly.h"
 #include "pipeline/check/held_bands.h"
 #include "pipeline/check/tensor_digests.h"
 #include "pipeline/move/mover.h"
@@ -12,7 +13,8 @@ namespace tpload {
 class LoadCheck {
  public:
   /// It watches the mover's reads from now on. The arguments outlive it.
-  LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement& placement);
+  LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement& placement,
+            const std::optional<Disassembly>& disassembly);
   ~LoadCheck() { mover_.observe_reads(nullptr); }
   LoadCheck(const LoadCheck&) = delete;
   LoadCheck& operator=(const LoadCheck&) = delete;
@@ -32,6 +34,8 @@ class LoadCheck {
   }
 
   void add_read(const Target& target, const Memory& read);
+  void add_as_stored(std::size_t tensor, const Memory& part);
+  std::vector<bool> find_read_whole() const;
   void add_held(std::size_t tensor, const Memory& band);
   Digest digest_as_placed(std::size_t tensor, const Memory& part) const;
   void require_recorded_digests(const TensorDigests& digests,
@@ -43,6 +47,8 @@ class LoadCheck {
   Job& job_;
   const Checkpoint& checkpoint_;
   const Placement& placement_;
+  const std::optional<Disassembly>& disassembly_;
+  const Checkpoint& in_files_;  ///< The checkpoint before any assembly.
   int tp_index_;
   std::vector<std::size_t> first_slot_;
   DigestSums as_read_;

@@ -2,8 +2,10 @@
 
 #include <set>
 
+#include "core/address.h"
 #include "core/errors.h"
 #include "core/lists.h"
+#include "core/worker_pool.h"
 #include "formats/saved/saved.h"
 #include "formats/weight_files.h"
 #include "job/job_storage.h"
@@ -12,13 +14,13 @@ namespace tpload {
 namespace {
 
 std::string digest_of_file(Job& job, const File& file) {
-  std::vector<std::byte> buffer(512 * kKiB);
+  std::vector<std::byte> buffer(is_address(file.path()) ? 4 * kMiB : 512 * kKiB);
   Digest sum = 0;
   for (int64_t done = 0; done < file.size(); done += std::ssize(buffer)) {
     const Range range{done, std::min(done + std::ssize(buffer), file.size())};
     file.read_into(range, buffer.data());
     sum += digest_bytes(buffer.data(), range.size(), done);
-    job.poll(0, true, "checking files");
+    if (!WorkerPool::is_in_task()) job.poll(0, true, "checking files");
   }
   return digest_text(sum);
 }

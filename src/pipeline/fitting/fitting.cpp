@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "device/gpu_allocator.h"
+#include "device/host_memory.h"
 #include "job/gather.h"
 #include "pipeline/fitting/wishes.h"
 
@@ -22,6 +23,7 @@ void add_to(Declared& all, const Declared& more) {
   all.keep_fp32 |= more.keep_fp32;
   all.keep_fp32_strict |= more.keep_fp32_strict;
   if (!all.dtype) all.dtype = more.dtype;
+  all.dtype_is_final |= more.dtype_is_final;
 }
 
 struct Declaration {
@@ -49,8 +51,7 @@ void require_as_placed(const Slot& slot, const Placement& placement, int rank, s
 
 Fitting::Fitting(Mover& mover, const Checkpoint& checkpoint, const Recipient& recipient,
                  PlaceRequest& request)
-    : job_(mover.job()),
-      checkpoint_(checkpoint),
+    : checkpoint_(checkpoint),
       recipient_(recipient),
       names_(checkpoint, recipient.base_prefix),
       matching_(match_slots(mover, checkpoint, names_, recipient, request)),
@@ -61,17 +62,19 @@ Fitting::Fitting(Mover& mover, const Checkpoint& checkpoint, const Recipient& re
 }
 
 Declared Fitting::declared_by(const Slot& slot) const {
-  const bool is_odd = is_castable(slot.dtype) && slot.dtype != built_dtype_;
-  return {slot.keep_fp32, slot.keep_fp32_strict, is_odd ? std::optional(slot.dtype) : std::nullopt};
+  const bool stands =
+      is_castable(slot.dtype) && (slot.dtype_is_final || slot.dtype != built_dtype_);
+  return {slot.keep_fp32, slot.keep_fp32_strict, stands ? std::optional(slot.dtype) : std::nullopt,
+          slot.dtype_is_final};
 }
 
 Home Fitting::home_of(int gpu) {
-  if (gpu < 0) return Home::cpu();
+  if (gpu < 0) return gpu == Slot::kOnDisk ? Home::disk() : Home::cpu();
   if (std::ranges::count(gpus_, gpu) == 0) gpus_.push_back(gpu);
   return Home::of_stage(static_cast<int>(std::ranges::find(gpus_, gpu) - gpus_.begin()));
 }
 
-Placement Fitting::place(const DTypeSettings& dtypes, int own_gpu) {
+Placement Fitting::place(Job& job, const DTypeSettings& dtypes, int own_gpu) {
   const DTypePolicy policy(checkpoint_, dtypes);
   const std::vector<Slot>& slots = recipient_.slots;
   gpus_ = {own_gpu};
@@ -91,12 +94,21 @@ Placement Fitting::place(const DTypeSettings& dtypes, int own_gpu) {
                      : policy.of(checkpoint_.tensors[content->tensor], declared[content->leader]);
     fillings_[i] = {content->leader, dtype};
     if (content->leader != i) continue;
-    WishKey key{home_of(slot.storage ? slot.storage->gpu : own_gpu), content->tensor, dtype};
+    WishKey key{home_of(slot.whereabouts().value_or(own_gpu)), content->tensor, dtype};
     while (!slot_by_key.emplace(key, i).second) ++key.copy;
     wishes.push_back({key, content->portions, slot.shape, content->padding, !slot.storage});
   }
-  JobWishes all = gather_wishes(job_, wishes);
-  for (const auto& [key, slot] : slot_by_key) slot_of_[all.placed.at(key)] = slot;
+  JobWishes all = gather_wishes(job, wishes);
+  std::vector<std::size_t> placed(slots.size());
+  for (const auto& [key, slot] : slot_by_key) {
+    placed[slot] = all.placed.at(key);
+    slot_of_[placed[slot]] = slot;
+  }
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    if (const auto& content = matching_.contents[i];
+        content && slots[i].destination == Slot::kOnDisk)
+      all.placement.tensors[placed[content->leader]].names_on_disk.push_back(slots[i].name);
+  }
   return std::move(all.placement);
 }
 
@@ -105,7 +117,7 @@ std::size_t Fitting::tensor_under_map(std::size_t slot) const {
   return names_.find(recipient_.slots[slot].name).value_or(matching_.contents[slot].value().tensor);
 }
 
-std::map<std::size_t, Declared> Fitting::declared_in_job() const {
+std::map<std::size_t, Declared> Fitting::declared_in_job(Job& job) const {
   std::vector<Declaration> own;
   for (std::size_t i = 0; i < recipient_.slots.size(); ++i) {
     const Declared declared = declared_by(recipient_.slots[i]);
@@ -113,15 +125,15 @@ std::map<std::size_t, Declared> Fitting::declared_in_job() const {
       own.push_back({tensor_under_map(i), declared});
   }
   std::map<std::size_t, Declared> all;
-  for (const auto& [tensor, declared] : gather_items(job_, own)) add_to(all[tensor], declared);
+  for (const auto& [tensor, declared] : gather_items(job, own)) add_to(all[tensor], declared);
   return all;
 }
 
-void Fitting::accept(const Placement& placement) {
+void Fitting::accept(const Placement& placement, int rank) {
   for (std::size_t i = 0; i < recipient_.slots.size(); ++i) {
     if (!matching_.contents[i]) continue;
     const std::size_t tensor = tensor_under_map(i);
-    require_as_placed(recipient_.slots[i], placement, job_.rank(), tensor);
+    require_as_placed(recipient_.slots[i], placement, rank, tensor);
     fillings_[i] = {slot_of_.emplace(tensor, i).first->second, placement.tensors[tensor].dtype};
   }
 }
@@ -144,18 +156,28 @@ void Fitting::make_memory(std::span<Target* const> targets, int gpu,
     types.push_back({target->memory.view.dtype, target->memory.view.box.shape});
   }
   if (gpu >= 0 && allocator != nullptr && !types.empty()) allocator->expect(gpu, types);
-  for (Target* target : missing)
-    target->memory.base =
-        recipient_.allocate(slot_of_.at(target->tensor), target->memory.view.dtype, gpu);
+  for (Target* target : missing) {
+    Memory& memory = target->memory;
+    memory.base = recipient_.allocate(slot_of_.at(target->tensor), memory.view.dtype, gpu);
+    if (gpu < 0) prefer_huge_pages(memory.base, memory.view.bytes());
+  }
 }
 
 std::vector<std::string> Fitting::warnings() const {
+  constexpr std::size_t kMostNames = 16;
   std::vector<std::string> warnings;
-  const auto warn = [&](const std::vector<std::string>& names, const char* fate) {
-    if (!names.empty()) warnings.push_back(cat(fate, ": ", printable(join(names))));
+  const auto warn = [&](const std::vector<std::string>& names, const std::string& fate) {
+    if (!names.empty())
+      warnings.push_back(cat(fate, ": ", printable(join(names, ", ", kMostNames))));
   };
-  warn(matching_.missing, "missing from the checkpoint, and left alone");
-  warn(matching_.unexpected, "unexpected in the checkpoint, and not loaded");
+  const std::unordered_set<std::string> missing(matching_.missing.begin(), matching_.missing.end());
+  std::vector<std::string> hollow;
+  for (const Slot& slot : recipient_.slots) {
+    if (!slot.storage && missing.contains(slot.name)) hollow.push_back(slot.name);
+  }
+  warn(matching_.missing, cat("missing from the ", checkpoint_.noun(), ", and left alone"));
+  warn(hollow, "still on the meta device, so the model cannot run until they have values");
+  warn(matching_.unexpected, cat("unexpected in the ", checkpoint_.noun(), ", and not loaded"));
   return warnings;
 }
 

@@ -15,16 +15,19 @@ class Fitting {
           PlaceRequest& request);
 
   /// Collective. Each tensor wants its own box, where it lies; new ones go to `own_gpu`.
-  Placement place(const DTypeSettings& dtypes, int own_gpu);
+  Placement place(Job& job, const DTypeSettings& dtypes, int own_gpu);
 
   /// Collective. For a map's placement, which every rank must make alike.
-  std::map<std::size_t, Declared> declared_in_job() const;
+  std::map<std::size_t, Declared> declared_in_job(Job& job) const;
 
   /// Refuses a map's placement unless it gives this rank its tensors as they are.
-  void accept(const Placement& placement);
+  void accept(const Placement& placement, int rank);
 
   /// Of a stage of `place`'s result. A rank that lacks the stage has nothing to put there.
   int gpu_of(int stage) const { return gpus_[stage < std::ssize(gpus_) ? stage : 0]; }
+
+  /// Of all its stages on this rank.
+  const std::vector<int>& gpus() const { return gpus_; }
 
   bool has_slot(std::size_t placed) const { return slot_of_.contains(placed); }
 
@@ -36,7 +39,6 @@ class Fitting {
   /// Has the recipient make the others. Each target has a slot.
   void make_memory(std::span<Target* const> targets, int gpu, GpuAllocator* allocator) const;
 
-  const Recipient& recipient() const { return recipient_; }
   const Matching& matching() const { return matching_; }
 
   /// By slot: the slot through which it is filled, which for a tied one may be an earlier one, and
@@ -51,7 +53,6 @@ class Fitting {
   std::size_t tensor_under_map(std::size_t slot) const;
   Home home_of(int gpu);
 
-  Job& job_;
   const Checkpoint& checkpoint_;
   const Recipient& recipient_;
   StoredNames names_;

@@ -14,6 +14,9 @@ struct Portion {
   auto fields() { return std::tie(box, at); }
 };
 
+std::vector<Portion> portions_of(const Slot::Region& region);
+std::vector<Portion> portions_of(const Slicing& slicing, int tp_index);
+
 /// What one slot is to hold.
 struct Content {
   std::size_t tensor = 0;  ///< Into the checkpoint's tensors.

@@ -21,12 +21,13 @@ std::vector<std::string> transformers_layouts(const Architecture& architecture) 
 std::optional<std::string> better_layout(Job& job, const Checkpoint& checkpoint,
                                          const Recipient& recipient) {
   if (!checkpoint.model) return std::nullopt;
-  const StoredNames stored(checkpoint, recipient.base_prefix);
   const std::vector<std::string> layouts = transformers_layouts(checkpoint.model->architecture);
+  const bool is_readable = std::ranges::count(layouts, checkpoint.layout) > 0;
+  if (recipient.adapts_alone) return is_readable ? std::nullopt : std::optional(layouts.front());
+  const StoredNames stored(checkpoint, recipient.base_prefix);
 
   // Another layout may use transformers' names for tensors that it holds differently.
-  const bool is_foreign =
-      !recipient.base_prefix.empty() && std::ranges::count(layouts, checkpoint.layout) == 0;
+  const bool is_foreign = !recipient.base_prefix.empty() && !is_readable;
   const auto score = [&](const std::string& layout) -> int64_t {
     std::unordered_set<std::string> names;
     for (const LayoutTensor& tensor : build_layout(*checkpoint.model, layout).tensors)

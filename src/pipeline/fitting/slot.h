@@ -41,6 +41,21 @@ struct Slot {
   bool keep_fp32 = false;
   bool keep_fp32_strict = false;
 
+  // These two are for a tensor that is still to be allocated.
+
+  /// Whether the model's library has chosen `dtype`, so that only options that name it change it.
+  bool dtype_is_final = false;
+
+  static constexpr int kOnDisk = -2;
+  std::optional<int>
+      destination;  ///< A GPU, -1 for host memory, or `kOnDisk`. Else the rank's own.
+
+  /// Where it is, or is to go.
+  std::optional<int> whereabouts() const { return storage ? storage->gpu : destination; }
+
+  /// All but its address, as bytes to compare.
+  std::string outline() const;
+
   /// Requires storage.
   Memory memory() const {
     const Storage& held = storage.value();
@@ -49,6 +64,9 @@ struct Slot {
     return {held.data, {Box::whole(shape), 0, strides, dtype}};
   }
 };
+
+struct Adaptation;
+struct Listing;
 
 /// A caller's model, as far as loading cares.
 struct Recipient {
@@ -66,6 +84,19 @@ struct Recipient {
   /// Makes a contiguous tensor for a slot that has no storage, and returns its address. `gpu` is -1
   /// for host memory.
   std::function<std::byte*(std::size_t slot, DType dtype, int gpu)> allocate;
+
+  /// How the model's own library would turn the stored tensors into the model's. May be empty.
+  std::function<Adaptation(const Listing& stored)> adapt;
+
+  /// Whether that is left to do all of it, from any layout that the library reads.
+  bool adapts_alone = false;
+
+  /// This rank's place among those that have a model, if some have none.
+  struct Standing {
+    int index = 0;
+    int count = 1;
+  };
+  std::optional<Standing> standing;
 
   /// Keeps all the tensors alive. It is leaked if a failure leaves something writing to them.
   std::any owner;

@@ -1,7 +1,6 @@
 #include "pipeline/fitting/wishes.h"
 
-#include <set>
-
+#include "core/grid.h"
 #include "core/wire.h"
 
 namespace tpload {
@@ -22,48 +21,28 @@ std::string first_replica(std::vector<std::string> by_rank) {
   return to_wire(by_rank);
 }
 
-std::vector<Box> cut_along(const std::vector<Box>& boxes, int axis, const std::set<int64_t>& cuts) {
-  std::vector<Box> cells;
-  for (const Box& box : boxes) {
-    const Range range = box.along(axis);
-    for (auto cut = cuts.find(range.begin); *cut < range.end; ++cut)
-      cells.push_back(box.with(axis, {*cut, *std::next(cut)}));
-  }
-  return cells;
-}
-
-/// Cuts at every edge of every claim, so that two cells are either the same or apart.
 Slicing slicing_of(const Claims& claims, int seats) {
   Slicing slicing{.shapes = std::vector<Dims>(seats, Dims{0}),
                   .padding = std::vector<std::optional<Box>>(seats),
                   .is_wished_by = std::vector<bool>(seats)};
-  std::vector<std::set<int64_t>> cuts(claims.front().second.shape.size());
+  Grid grid;
   for (const auto& [seat, wish] : claims) {
     slicing.shapes[seat] = wish.shape;
     slicing.is_wished_by[seat] = true;
     slicing.padding[seat] = wish.padding;
-    for (const Portion& portion : wish.portions) {
-      for (int axis = 0; axis < std::ssize(cuts); ++axis)
-        cuts[axis].insert({portion.box.along(axis).begin, portion.box.along(axis).end});
-    }
+    for (const Portion& portion : wish.portions) grid.add_edges(portion.box);
   }
   std::map<Dims, Share> shares;
   for (const auto& [seat, wish] : claims) {
     for (const Portion& portion : wish.portions) {
-      std::vector<Box> cells{portion.box};
-      for (int axis = 0; axis < std::ssize(cuts); ++axis)
-        cells = cut_along(cells, axis, cuts[axis]);
-      for (const Box& cell : cells) {
+      for (const Box& cell : grid.cells_of(portion.box)) {
         Share& share = shares.try_emplace(cell.origin, Share{cell}).first->second;
         share.holders.push_back({seat, translated(cell.origin, portion.box.origin, portion.at)});
       }
     }
   }
   for (auto& [origin, share] : shares) slicing.shares.push_back(std::move(share));
-
-  const auto is_cut = [](const std::set<int64_t>& edges) { return edges.size() > 2; };
-  if (std::ranges::count_if(cuts, is_cut) == 1)
-    slicing.axis = static_cast<int>(std::ranges::find_if(cuts, is_cut) - cuts.begin());
+  if (const auto axis = grid.only_cut_axis()) slicing.axis = *axis;
   return slicing;
 }
 

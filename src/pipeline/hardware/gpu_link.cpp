@@ -2,6 +2,11 @@
 
 namespace tpload {
 
+NcclKeeper& process_nccl_keeper() {
+  static auto* const keeper = new NcclKeeper;
+  return *keeper;
+}
+
 NcclConnection connect_gpus(Job& job, GpuRuntime& runtime, int gpu) {
   const std::string id = job.broadcast(job.rank() == 0 ? runtime.new_nccl_id() : "");
   return {id, gpu, job.rank(), job.size(), runtime.connect(gpu, id, job.rank(), job.size())};

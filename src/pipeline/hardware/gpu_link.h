@@ -29,6 +29,9 @@ class NcclKeeper {
   NcclConnection kept_;
 };
 
+/// The libraries' own. It is never destroyed: by then CUDA may have shut down.
+NcclKeeper& process_nccl_keeper();
+
 /// Collective: a new communicator over the job's ranks.
 NcclConnection connect_gpus(Job& job, GpuRuntime& runtime, int gpu);
 

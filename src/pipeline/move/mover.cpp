@@ -1,5 +1,6 @@
 #include "pipeline/move/mover.h"
 
+#include "core/address.h"
 #include "core/errors.h"
 #include "core/lists.h"
 #include "device/host_device.h"
@@ -49,27 +50,70 @@ Mover::Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files
   std::vector<SourceFiles::Source> sources;
   bool all_cached = true;
   for (std::size_t file = 0; file < paths.size(); ++file) {
+    const bool remote = is_address(paths[file]);
     sources.push_back(
-        {storage.locate(paths[file]), chosen_access(settings, probed[file].access, job.size())});
+        {storage.locate(paths[file]),
+         remote ? Access::remote : chosen_access(settings, probed[file].access, job.size())});
     all_cached &= sources.back().access == Access::cached;
-    traits_.push_back(
-        {.readers = sources.back().location.readers, .cached = probed[file].cached_everywhere});
+    traits_.push_back({.readers = sources.back().location.readers,
+                       .cached = probed[file].cached_everywhere && !remote,
+                       .remote = remote});
   }
   files_ = std::make_unique<SourceFiles>(std::move(sources));
   start_readers(all_cached);
 }
 
+Mover::Mover(Job& job, std::shared_ptr<MemoryFile> own, const std::vector<SourceFile>& files,
+             const std::vector<std::vector<int>>& holders, const Hardware& hardware,
+             const MoveSettings& settings, Timeline& timeline)
+    : job_(job),
+      hardware_(hardware),
+      settings_(settings),
+      timeline_(timeline),
+      own_tensors_(std::move(own)),
+      gpu_link_(job, hardware, settings.nccl_comm) {
+  std::vector<SourceFiles::Source> sources;
+  for (std::size_t file = 0; file < files.size(); ++file) {
+    sources.push_back({{files[file].path}, Access::cached, own_tensors_});
+    traits_.push_back({.shortest_run = 0, .readers = holders[file], .in_memory = true});
+  }
+  files_ = std::make_unique<SourceFiles>(std::move(sources));
+  own_tensors_->download_with([this](int gpu, std::span<const std::byte> from, std::byte* to) {
+    taps_.at(gpu).read(from, to);
+  });
+  start_readers(true);
+}
+
+/// Gives them if that device can copy from them itself. Otherwise reader threads read them as any
+/// file, which is also how an observer gets to see them.
+const MemoryFile* Mover::prepare_own_tensors(int gpu) {
+  if (!own_tensors_) return nullptr;
+  const std::vector<int> gpus = own_tensors_->gpus();
+  if (!observer_ && std::ranges::count(gpus, gpu) == std::ssize(gpus)) return own_tensors_.get();
+  for (const int each : gpus) {
+    if (each >= 0 && !taps_.contains(each)) taps_.emplace(each, open_device(each));
+  }
+  return nullptr;
+}
+
 void Mover::start_readers(bool all_cached) {
-  const int64_t bounce = StagingBudget::divide(settings_.staging, 1, true).bounce;
-  const int wanted = all_cached
-                         ? std::min(hardware_.cpus, kMostThreads)
-                         : std::clamp(hardware_.cpus, kLeastThreadsForDisks, kMostThreadsForDisks);
+  const bool remote = std::ranges::any_of(traits_, &FileTraits::remote);
+  const StagingBudget budget = StagingBudget::divide(settings_.staging, 1, true, remote);
+  int64_t bounce = budget.bounce;
+  if (settings_.merges_adapters) factor_bytes_ = bounce / 2;
+  bounce -= factor_bytes_;
+  const int64_t for_a_chunk = std::max(budget.chunk, 4 * kMiB) + 2 * File::kDirectAlignment;
+  int wanted = all_cached ? std::min(hardware_.cpus, kMostThreads)
+                          : std::clamp(hardware_.cpus, kLeastThreadsForDisks, kMostThreadsForDisks);
+  if (remote) {
+    wanted = static_cast<int>(std::clamp<int64_t>(bounce / for_a_chunk, kMostThreadsForDisks,
+                                                  StagingBudget::kMostRequests));
+  }
   // Each reader may hold a file of its own, with two descriptors.
   const auto most_holders = static_cast<int64_t>(descriptor_share() / 2);
   const int64_t threads = std::min<int64_t>(
       {settings_.threads.value_or(wanted), bounce / Bounce::kLeast, most_holders});
-  const int64_t each =
-      std::min(bounce / threads, all_cached ? kMiB : 4 * kMiB + 2 * File::kDirectAlignment);
+  const int64_t each = std::min(bounce / threads, all_cached ? kMiB : for_a_chunk);
   bounces_.reserve(threads);
   while (std::ssize(bounces_) < threads) bounces_.emplace_back(each);
   pool_ = std::make_unique<WorkerPool>(static_cast<int>(threads), hardware_.reader_cpus);
@@ -92,32 +136,30 @@ PlanRequest Mover::request_for(const Pass& pass, const Checkpoint& checkpoint,
 }
 
 void Mover::require_readable(const Plan& plan) const {
-  const auto check_file = [&](const Piece& piece) {
-    const std::vector<int>& readers = traits_[piece.file].readers;
+  const auto check_file = [&](int file) {
+    const std::vector<int>& readers = traits_[file].readers;
     if (readers.empty() || std::ranges::binary_search(readers, job_.rank())) return;
-    throw failure(printable(files_->path(piece.file)), ": is missing on this host, and only ",
+    throw failure(printable(files_->path(file)), ": is missing on this host, and only ",
                   job_.describe(readers.front()), " and its like can read it; copy it here",
                   settings_.exchange == Exchange::never ? ", or drop --exchange never" : "");
   };
-  const auto check = [&](const Read& read) {
-    check_file(*read.piece);
-    std::ranges::for_each(read.piece->terms, check_file);
-  };
+  const auto check = [&](const Read& read) { read.piece->for_each_file(check_file); };
   std::ranges::for_each(plan.direct_reads, check);
   for (const Round& round : plan.local_rounds) std::ranges::for_each(round.reads, check);
   for (const Round& round : plan.rounds) std::ranges::for_each(round.reads, check);
 }
 
-std::shared_ptr<Engine> Mover::make_engine(const Plan& plan, Device& device,
+std::shared_ptr<Engine> Mover::make_engine(const Plan& plan, Device& device, int gpu,
                                            std::span<const Target> targets) {
   // Pinned staging lies on the NUMA node of whoever touches it first, and new threads inherit this.
   const ScopedAffinity near_gpu(hardware_.reader_cpus);
   return std::make_shared<Engine>(
       plan, targets,
-      Engine::Parts{*files_, *pool_, bounces_, device, transport_, timeline_, observer_});
+      Engine::Parts{*files_, *pool_, bounces_, factor_bytes_, device, transport_, timeline_,
+                    observer_, prepare_own_tensors(gpu)});
 }
 
-void Mover::run(const Plan& plan, Device& device, Destination destination) {
+void Mover::run(const Plan& plan, Device& device, int gpu, Destination destination) {
   const auto allocate = [&] {
     if (destination.allocate) destination.allocate(destination.targets);
   };
@@ -129,7 +171,7 @@ void Mover::run(const Plan& plan, Device& device, Destination destination) {
     }
     require_readable(plan);
     if (device.is_host()) allocate();
-    engine = make_engine(plan, device, destination.targets);
+    engine = make_engine(plan, device, gpu, destination.targets);
     engine->start();
     if (!device.is_host()) allocate();
     engine->run([&](const Engine::Status& status) {
@@ -173,7 +215,7 @@ void Mover::read(std::span<const Wanted> wanted) {
     request.demands.push_back({tensor->pieces, &slicings[i], {&kOnlyStage, 1}});
     destination.targets.push_back({i, &tensor->name, memory, !settings_.allow_overflow});
   }
-  run(make_plan(request, 0), *make_host_device(*pool_), std::move(destination));
+  run(make_plan(request, 0), *make_host_device(*pool_), -1, std::move(destination));
 }
 
 }  // namespace tpload

@@ -3,6 +3,7 @@
 #include "engine/engine.h"
 #include "job/job_storage.h"
 #include "pipeline/hardware/gpu_link.h"
+#include "pipeline/move/gpu_tap.h"
 #include "pipeline/move/passes.h"
 
 namespace tpload {
@@ -14,6 +15,11 @@ class Mover {
   /// Collective: it probes the storage. The job, the hardware and the timeline outlive it.
   Mover(Job& job, JobStorage& storage, const std::vector<SourceFile>& files,
         const Hardware& hardware, const MoveSettings& settings, Timeline& timeline);
+
+  /// Collective. For files that are tensors of their `holders`, of which `own` has this rank's.
+  Mover(Job& job, std::shared_ptr<MemoryFile> own, const std::vector<SourceFile>& files,
+        const std::vector<std::vector<int>>& holders, const Hardware& hardware,
+        const MoveSettings& settings, Timeline& timeline);
 
   Job& job() { return job_; }
   const MoveSettings& settings() const { return settings_; }
@@ -39,8 +45,8 @@ class Mover {
     std::function<void(std::span<Target>)> allocate;
   };
 
-  /// Runs a plan; collective if its job exchanges anything.
-  void run(const Plan& plan, Device& device, Destination destination);
+  /// Runs a plan; collective if its job exchanges anything. `gpu` is the device's, or -1.
+  void run(const Plan& plan, Device& device, int gpu, Destination destination);
 
   /// A box of a tensor, and the host memory that is to hold it.
   struct Wanted {
@@ -65,8 +71,9 @@ class Mover {
  private:
   void start_readers(bool all_cached);
   void require_readable(const Plan& plan) const;
-  std::shared_ptr<Engine> make_engine(const Plan& plan, Device& device,
+  std::shared_ptr<Engine> make_engine(const Plan& plan, Device& device, int gpu,
                                       std::span<const Target> targets);
+  const MemoryFile* prepare_own_tensors(int gpu);
 
   Job& job_;
   const Hardware& hardware_;
@@ -75,7 +82,10 @@ class Mover {
   ReadObserver observer_;
   std::vector<FileTraits> traits_;
   std::unique_ptr<SourceFiles> files_;
+  std::shared_ptr<MemoryFile> own_tensors_;
+  std::map<int, GpuTap> taps_;
   std::vector<Bounce> bounces_;
+  int64_t factor_bytes_ = 0;
   std::unique_ptr<WorkerPool> pool_;
   GpuLink gpu_link_;
   Transport* transport_ = nullptr;

@@ -132,7 +132,7 @@ void OffloadFolder::add_tensor(BandStream& stream, std::size_t tensor) const {
   const int rank = mover_.job().rank();
   const PlacedTensor& placed = placement_.tensors[tensor];
   const auto file = std::make_shared<TensorFile>(files_of(tensor), placement_.view(rank, tensor));
-  stream.add_slice({&mover_, &checkpoint_.tensors[tensor], placed.dtype}, *placed.slicing,
+  stream.add_slice({&mover_, &checkpoint_.tensors[placed.stored], placed.dtype}, *placed.slicing,
                    placement_.mesh.tp_index_of(rank),
                    [file](std::span<const Memory> bands) { file->write(bands[0]); });
 }

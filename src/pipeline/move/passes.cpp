@@ -6,11 +6,13 @@ PlanRequest blank_request(const MoveSettings& settings, const Mesh& mesh,
                           std::vector<FileTraits> files, bool on_host) {
   // Otherwise ranks would each read their narrow parts of cached files, whatever the option says.
   for (FileTraits& file : files) file.cached &= settings.exchange == Exchange::automatic;
+  const bool remote = std::ranges::any_of(files, &FileTraits::remote);
+  const bool in_memory = std::ranges::any_of(files, &FileTraits::in_memory);
   return {.mesh = mesh,
           .files = std::move(files),
-          .budget = StagingBudget::divide(settings.staging, mesh.dp, on_host),
+          .budget = StagingBudget::divide(settings.staging, mesh.dp, on_host, remote || in_memory),
           .exchange = settings.exchange != Exchange::never,
-          .stage_everything = !on_host};
+          .stage_everything = !on_host || in_memory};
 }
 
 PlanRequest Pass::request(PlanRequest blank, const Checkpoint& checkpoint,

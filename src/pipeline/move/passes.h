@@ -14,6 +14,7 @@ struct MoveSettings {
   bool allow_overflow = false;
   void* nccl_comm = nullptr;
   void* cuda_stream = nullptr;
+  bool merges_adapters = false;
 };
 
 /// All that the settings decide: a request that lacks only its demands.

@@ -145,6 +145,7 @@ std::string to_json(const Report& report) {
                     {"bytes_from_storage", bytes_from_storage},
                     {"read_calls", read_calls},
                     {"transport", report.transport},
+                    {"reused_schedule", report.reused_schedule},
                     {"phases", phases_json(report.phases)},
                     {"slowest_rank", report.slowest_rank},
                     {"slowest_phase", report.slowest_phase},

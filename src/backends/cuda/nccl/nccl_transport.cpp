@@ -25,8 +25,7 @@ void require_supported_nccl() {
   const int code = nccl_version_code();
   if (code < kOldestNccl || code / 10000 != NCCL_MAJOR) {
     throw failure("NCCL ", loaded_nccl_version(), " is loaded, but tpload was built for ",
-                  NCCL_MAJOR, ".", NCCL_MINOR,
-                  "; build it again beside the torch that it runs with");
+                  NCCL_MAJOR, ".", NCCL_MINOR, "; use the NCCL of torch 2.11 or later");
   }
 }
 

@@ -1,0 +1,2 @@
+add_sources(tpload_core
+  offers.cpp terms.cpp transfer.cpp)
