@@ -1,10 +1,14 @@
 // The public C++ API on three ranks, against torch's own slicing.
 
+#include <ATen/Context.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/tensor.h>
 #include <torch/nn/module.h>
 #include <tpload/tpload.h>
 
+#include <bit>
+
+#include "device/cast.h"
 #include "tiny_llama.h"
 
 namespace tpload {
@@ -41,13 +45,29 @@ class Api : public TinyLlamaTest {
 
   static void expect_slices(const TensorMap& tensors, int tp, int index, int version = 0) {
     for (const auto& [name, weight] : all_weights()) {
-      const at::Tensor& held = tensors.at(name);
+      const at::Tensor held = tensors.at(name).cpu();
       EXPECT_TRUE(held.equal(slice(name, tp, index, version).to(held.scalar_type()))) << name;
     }
   }
 
   Options options;
 };
+
+TEST_F(Api, RoundsFp64AsItsLibTorchDoes) {
+  const std::filesystem::path file = scratch / (std::to_string(rank) + ".safetensors");
+  const std::string header = R"({"tie": {"dtype": "F64", "shape": [1], "data_offsets": [0, 8]}})";
+  const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{header.size()});
+  const auto tie = std::bit_cast<std::array<char, 8>>(kFp64RoundingProbe);
+  std::ofstream(file, std::ios::binary)
+      << std::string_view(length.data(), 8) << header << std::string_view(tie.data(), 8);
+  const at::Tensor expected = at::tensor(kFp64RoundingProbe, at::kDouble).to(at::kHalf);
+  for (const bool before : {false, true}) {
+    set_fp64_rounds_once(before);
+    const TensorMap tensors{{"tie", expected.clone().zero_()}};
+    load_into(tensors, file, options);
+    EXPECT_TRUE(tensors.at("tie").equal(expected));
+  }
+}
 
 TEST_F(Api, LoadGivesEachRankItsSlicesAndKeepsTies) {
   options.dtype = "bf16";
@@ -57,6 +77,32 @@ TEST_F(Api, LoadGivesEachRankItsSlicesAndKeepsTies) {
   EXPECT_TRUE(weights.at("lm_head.weight").is_same(weights.at(kEmbedding)));
   EXPECT_EQ(weights.report.transport, "mpi");
   EXPECT_THAT([&] { weights.at("model.nrom.weight"); }, ThrowsMessage<Error>(HasSubstr(kNorm)));
+}
+
+TEST_F(Api, TensorsOnAGpuAreTorchsOwn) {
+  if (at::getNumGPUs() == 0) GTEST_SKIP() << "no GPU on this machine";
+  if (std::cmp_less(at::getNumGPUs(), ranks)) {
+    // NCCL refuses two ranks on one card unless it takes them for different hosts.
+    setenv("NCCL_HOSTID", ("tpload-test-" + std::to_string(rank)).c_str(), 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    setenv("NCCL_IB_DISABLE", "1", 1);
+  }
+  options.device = DeviceKind::cuda;
+  options.dtype = "bf16";
+  const Weights weights = load(checkpoint, options, MPI_COMM_WORLD);
+  EXPECT_EQ(weights.report.transport, "nccl");
+  const at::Device gpu = weights.at(kNorm).device();
+  EXPECT_TRUE(gpu.is_cuda());
+  EXPECT_TRUE(weights.at(kNorm).storage().resizable());
+  expect_slices(weights.tensors, ranks, rank);
+
+  TensorMap tensors = blanks(ranks);
+  for (auto& [name, tensor] : tensors) tensor = tensor.to(gpu);
+  tensors[kDown] = tensors[kDown].t().contiguous().t();
+  options.dtype = Options().dtype;
+  options.verify = true;
+  load_into(tensors, write_version(1), options, MPI_COMM_WORLD);
+  expect_slices(tensors, ranks, rank, 1);
 }
 
 TEST_F(Api, PlanForetellsTheLoad) {

@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 pytest.register_assert_rewrite("support")
 
 from support import devices, loading  # noqa: E402
+from support.wheel import OLDEST, Environment, build_once  # noqa: E402
 
 torch.set_num_threads(1)  # The cores are for the ranks.
 
@@ -36,3 +38,19 @@ def folder(tmp_path):
 def load(tmp_path):
     """load(checkpoint, *options, ranks=1, device=CPU) must succeed, and gives a Loaded."""
     return functools.partial(loading.load_and_save, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def wheel(request, tmp_path_factory):
+    """The file that `pip wheel .` gives. For long tests only."""
+    base = tmp_path_factory.getbasetemp()
+    return build_once((base.parent if hasattr(request.config, "workerinput") else base) / "wheel")
+
+
+@pytest.fixture(params=["oldest", "newest"])
+def installed(request, wheel, tmp_path):
+    """A fresh Environment in tmp_path with the wheel, beside that torch and transformers."""
+    python = OLDEST / "bin" / "python" if request.param == "oldest" else sys.executable
+    if request.param == "oldest" and not any(OLDEST.glob("lib/*/site-packages/torch")):
+        pytest.skip("no Python 3.12 with torch 2.11; tests/install_long.sh makes one")
+    return Environment(tmp_path, python).borrow_packages().install(wheel)

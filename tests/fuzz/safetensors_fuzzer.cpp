@@ -6,13 +6,13 @@ namespace tpload {
 namespace {
 
 void read_and_rewrite(const std::string& bytes) {
-  FileContents contents = read_file_contents(MemoryFile(bytes));
+  FileContents contents = read_file_contents(StringFile(bytes));
   require_inside(contents, {8, std::ssize(bytes)});
   if (contents.format != "safetensors") return;
   std::string rewritten = lay_out_safetensors(contents.tensors);
   for (const FileTensor& tensor : contents.tensors) rewritten.append(tensor.view.bytes(), '\0');
   std::size_t read_again = SIZE_MAX;
-  allow_refusal([&] { read_again = read_safetensors(MemoryFile(rewritten)).tensors.size(); });
+  allow_refusal([&] { read_again = read_safetensors(StringFile(rewritten)).tensors.size(); });
   require(read_again == contents.tensors.size(), "what we write, we read");
 }
 

@@ -7,7 +7,7 @@ namespace tpload {
 void fuzz(std::string_view input) {
   const std::string margin(16, 'x');
   const Range extent{std::ssize(margin), std::ssize(margin) + std::ssize(input)};
-  require_inside(read_torch_save(MemoryFile(margin + std::string(input) + margin), extent), extent);
+  require_inside(read_torch_save(StringFile(margin + std::string(input) + margin), extent), extent);
 }
 
 }  // namespace tpload

@@ -1,7 +1,7 @@
-"""Runs a command as on a bare GPU machine: bare_machine.py COMMAND...
+"""Runs a command as on a bare GPU machine: bare_machine.py [--without-tools] COMMAND...
 
 It gets no network and no privileges, and a /usr without all that a kit is to bring. Only its own
-namespaces change.
+namespaces change. --without-tools also takes away the compilers and the CUDA toolkit.
 """
 
 import os
@@ -43,10 +43,18 @@ def files_of(packages):
     return [path for path in real if path.is_relative_to("/usr")]
 
 
+def tools():
+    programs = [Path("/usr/bin", name) for name in ["cc", "c++", "gcc", "g++", "nvcc"]]
+    return [*programs, *Path("/usr/local").glob("cuda*"), *Path("/usr/local/bin").glob("nvcc")]
+
+
 def main(command):
+    hidden = files_of(absent_packages())
+    if command[0] == "--without-tools":
+        hidden, command = hidden + tools(), command[1:]
     with tempfile.TemporaryDirectory() as layer:
         Path(layer).chmod(0o755)
-        for path in files_of(absent_packages()):
+        for path in hidden:
             whiteout = layer / path.relative_to("/usr")
             whiteout.parent.mkdir(parents=True, exist_ok=True)
             os.mknod(whiteout, stat.S_IFCHR)

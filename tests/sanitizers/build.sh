@@ -9,7 +9,7 @@ has_quick_compiler() {
 configure_sanitized() {
   cmake -S . -B "$1" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Sanitized \
     -DTPLOAD_SANITIZE="$2" -DCMAKE_CXX_FLAGS="$3 -g1" -DCMAKE_UNITY_BUILD=ON \
-    -DTPLOAD_LARGE_UNITS=ON -DTPLOAD_BUILD_TESTS=ON -DTPLOAD_WITH_{TORCH,MPI,CUDA}=OFF
+    -DTPLOAD_LARGE_UNITS=ON -DTPLOAD_BUILD_TESTS=ON -DTPLOAD_WITH_{TORCH,MPI,CUDA,HTTP}=OFF
 }
 
 # Older sanitizers cannot start under a newer kernel's address randomisation. A container may

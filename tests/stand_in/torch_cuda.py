@@ -315,6 +315,7 @@ def install():
     }
     for name, fake in fakes.items():
         setattr(torch.cuda, name, fake)
+    torch.backends.cuda.is_built = lambda: True
     torch._C._cuda_hasPrimaryContext = _contexts.__contains__
     for name in FACTORIES + LIKE_FACTORIES:
         setattr(torch, name, _factory(getattr(torch, name), like=name in LIKE_FACTORIES))

@@ -1,5 +1,7 @@
 """Dequantising a slice must equal slicing the dequantised whole."""
 
+import json
+
 import pytest
 import torch
 
@@ -124,6 +126,82 @@ def test_awq_for_another_kernel_loads_whole(folder, load):
     write_safetensors(folder, tensors, MODEL.hf_config() | {"quantization_config": settings})
     assert_ranks_hold(load(folder).ranks, [tensors])
     run("plan", folder, "--tp", 2).failed(2, "no rule", "qweight")
+
+
+def test_an_unknown_scheme_loads_whole_and_is_named_above_tp_1(folder, load):
+    """bitsandbytes keeps the weight's name, and AQLM does not."""
+    tensors, attention = MODEL.hf_tensors(), "model.layers.0.self_attn"
+    del tensors[f"{attention}.k_proj.weight"]
+    tensors[f"{attention}.k_proj.codes"] = torch.ones(64, 32, 1, dtype=torch.int16)
+    tensors[f"{attention}.q_proj.weight"] = torch.ones(256 * 128, 1, dtype=torch.uint8)
+    tensors[f"{attention}.q_proj.weight.absmax"] = torch.rand(1024)
+    settings = {"quantization_config": {"quant_method": "novel"}}
+    loaded = load(write_safetensors(folder, tensors, MODEL.hf_config() | settings))
+    assert_ranks_hold(loaded.ranks, [tensors])
+    assert "lacks" not in loaded.outcome.stderr
+    run("plan", folder, "--tp", 2).failed(2, "quantised as 'novel'")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "leaf"),
+    [
+        (Fp8("block"), "weight_scale_inv"),
+        (Fp8("channel"), "weight_scale"),
+        (Gptq(), "qzeros"),
+        (Awq(), "scales"),
+    ],
+    ids=str,
+)
+def test_a_module_without_its_scale_is_refused(folder, scheme, leaf):
+    tensors = quantized(MODEL.hf_tensors(), scheme)
+    del tensors[f"model.layers.0.mlp.up_proj.{leaf}"]
+    write_safetensors(folder, tensors, MODEL.hf_config() | {"quantization_config": scheme.config()})
+    try_load(folder).failed(1, "model.layers.0.mlp.up_proj", "lacks its")
+    try_load(folder, "--model", "none").succeeded()
+
+
+@pytest.mark.parametrize("in_config", [None, {"quant_method": "gptq", "bits": 4, "group_size": 16}])
+def test_gptqs_own_file_counts_and_travels(folder, load, in_config):
+    scheme = Gptq(desc_act=True)
+    tensors = quantized(MODEL.hf_tensors(), scheme)
+    write_safetensors(folder, tensors, MODEL.hf_config() | {"quantization_config": in_config})
+    settings = {"bits": 4, "group_size": 16, "desc_act": True}
+    (folder / "quantize_config.json").write_text(json.dumps(settings), "utf-8-sig")
+    loaded = load(load(folder, ranks=2).folder, ranks=4)
+    expected = slices(dequantized(tensors, scheme), MODEL, 4)
+    assert_ranks_hold([dequantized(held, scheme) for held in loaded.ranks], expected)
+
+
+def test_the_first_of_gptqs_overrides_that_matches_counts(folder, load):
+    dynamic = {
+        r".*\.down_proj": {"desc_act": True},
+        r"-:.*\.o_proj": {},
+        r"+:model\.layers\.\d+\.mlp": {"bits": 8, "group_size": 32},
+        r"+:(.*)*!": {"bits": 2},
+    }
+    schemes = dict.fromkeys("qkv", Gptq()) | {"down": Gptq(desc_act=True)}
+    schemes |= dict.fromkeys(["gate", "up"], Gptq(bits=8, group=32))
+
+    def each_module(convert, tensors):
+        result = dict(tensors)
+        for kind, scheme in schemes.items():
+            own = {name: result.pop(name) for name in tensors if f".{kind}_proj." in name}
+            result |= convert(own, scheme)
+        return result
+
+    tensors = each_module(quantized, MODEL.hf_tensors())
+    settings = {"quantization_config": Gptq().config() | {"dynamic": dynamic}}
+    loaded = load(write_safetensors(folder, tensors, MODEL.hf_config() | settings), ranks=2)
+    expected = slices(each_module(dequantized, tensors), MODEL, 2)
+    assert_ranks_hold([each_module(dequantized, held) for held in loaded.ranks], expected)
+
+
+def test_every_rank_holds_the_scales_of_the_cache(folder, load):
+    scales = {f"model.layers.0.self_attn.{x}_scale": torch.rand(1) for x in "kv"}
+    tensors = quantized(MODEL.hf_tensors(), Fp8("tensor")) | scales
+    write_safetensors(folder, tensors, MODEL.hf_config() | {"quantization_config": {}})
+    held = [{name: rank[name] for name in scales} for rank in load(folder, ranks=2).ranks]
+    assert_ranks_hold(held, [scales] * 2)
 
 
 def test_mxfp4_experts(folder, load):

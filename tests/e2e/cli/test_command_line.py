@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,9 +13,10 @@ import torch
 
 from support.bits import assert_ranks_hold, byte_count
 from support.checkpoints import write_hf
-from support.command import run
+from support.command import BUILD, execute, run
 from support.loading import try_load
 from support.models import Llama
+from support.programs import mpirun
 from support.reference import slices
 
 MODEL = Llama()
@@ -74,6 +76,17 @@ def test_progress_bar_on_a_terminal(checkpoint, progress, shown):
         finally:
             os.close(program_side)
     assert bool(PROGRESS_BAR.search(screen.result())) == shown
+
+
+def test_progress_bar_under_mpirun_is_gone_before_the_summary(checkpoint):
+    on_a_terminal = "import pty, sys; sys.exit(pty.spawn(sys.argv[1:]) != 0)"
+    command = [*mpirun(2), BUILD / "tpload", "load", checkpoint, "--device", "cpu"]
+    for _ in range(5):
+        screen = execute([sys.executable, "-c", on_a_terminal, *command], os.environ, 60).stdout
+        before, _, after = screen.partition("Loaded")
+        assert PROGRESS_BAR.search(before)
+        assert re.search(r"\r +\r$", before)
+        assert "%" not in after
 
 
 def test_progress_bar_can_be_forced_onto_a_pipe(checkpoint):

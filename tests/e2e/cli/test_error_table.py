@@ -1,5 +1,6 @@
 """docs/errors.md quotes only what the source can say."""
 
+import ast
 import re
 
 from support.programs import ROOT
@@ -10,6 +11,9 @@ LITERAL = r'"((?:\\.|[^"\\\n])*)"'
 def messages_in_source():
     """Literals with only a comma or a line break between them count as one."""
     texts = []
+    for path in (ROOT / "python").rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        texts += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
     for path in (ROOT / "src").rglob("*.*"):
         if path.suffix in (".cpp", ".h"):
             source = re.sub(r"'\\?.'", "", re.sub(r"(?m)^\s*//.*", "", path.read_text()))

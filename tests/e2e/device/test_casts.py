@@ -5,8 +5,10 @@ import torch
 
 from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_meta, write_safetensors
+from support.command import run
 from support.models import Llama
 from support.reference import slices
+from support.saved import read_ranks
 
 OPTIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
@@ -40,6 +42,22 @@ def test_casts_match_torch(load, folder, device, target):
         is_nan = values.isnan()
         assert torch.equal(held[name].isnan(), is_nan), name
         assert_same_bits(held[name][~is_nan], values.to(target)[~is_nan], name)
+
+
+@pytest.mark.parametrize(("version", "cast"), [("2.15.1+cu130", 1), ("2.16.0a0", 1 + 2**-10)])
+def test_the_command_rounds_fp64_as_the_torch_it_is_told_of(
+    folder, tmp_path, device, version, cast
+):
+    write_safetensors(folder, {"tie": torch.tensor([1 + 2**-11 + 2**-30], dtype=torch.float64)})
+    variables = device.environment | {"TPLOAD_TORCH_VERSION": version}
+    options = ("--dtype", "fp16", "--device", device.option, "--save", tmp_path / "saved")
+    run("load", folder, *options, rank_environment=lambda rank: variables).succeeded()
+    assert read_ranks(tmp_path / "saved")[0]["tie"].tolist() == [cast]
+
+
+def test_a_torch_version_that_is_none_is_refused(folder):
+    outcome = run("load", folder, rank_environment=lambda rank: {"TPLOAD_TORCH_VERSION": "new"})
+    outcome.failed(2, "TPLOAD_TORCH_VERSION", "new")
 
 
 @pytest.mark.parametrize(

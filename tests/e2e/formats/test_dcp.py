@@ -8,8 +8,9 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from support.bits import assert_ranks_hold, byte_count
 from support.command import run
@@ -142,3 +143,74 @@ def test_megatrons_stacked_layers(load, folder, args_file):
         torch.save(common, folder / "common.pt")
     loaded = load(folder, "--layout", "hf", ranks=2)
     assert_ranks_hold(loaded.ranks, slices(model.hf_tensors(), model, 2))
+
+
+def save_in_every_other_way(root):
+    """Each slice is on two ranks."""
+    mesh = init_device_mesh("cpu", (2, 2))
+    model = {
+        name: distribute_tensor(whole, mesh, [Replicate(), Shard(-1)], src_data_rank=None)
+        for name, whole in MODEL.hf_tensors().items()
+    }
+    state = {"model": model, "epoch": 3}
+    serialised = dcp.FileSystemWriter(
+        root / "safetensors", serialization_format=SerializationFormat.SAFETENSORS
+    )
+    dcp.save(state, storage_writer=serialised)
+    dcp.save(state, checkpoint_id=root / "apart", use_collectives=False)
+    parts = {name: 1 + index % 2 for index, name in enumerate(model)}
+    sliced = dcp.HuggingFaceStorageWriter(str(root / "sliced"), parts, save_distributed=True)
+    dcp.save(model, storage_writer=sliced)
+
+
+@pytest.fixture(scope="module")
+def other_originals(tmp_path_factory):
+    root = tmp_path_factory.mktemp("other")
+    on_gloo_ranks(4, save_in_every_other_way, root)
+    return root
+
+
+@pytest.fixture
+def saved_as(other_originals, folder):
+    return lambda way: shutil.copytree(other_originals / way, folder)
+
+
+@pytest.mark.parametrize("way", ["safetensors", "apart", "sliced"])
+def test_every_way_of_saving_loads_whole_and_split(load, saved_as, way):
+    saved = saved_as(way)
+    loaded = load(saved)
+    assert_ranks_hold(loaded.ranks, [MODEL.hf_tensors()])
+    assert loaded.report["bytes_read"] == byte_count(MODEL.hf_tensors())
+    (saved / "config.json").write_text(json.dumps(MODEL.hf_config()))
+    assert_ranks_hold(load(saved, ranks=3).ranks, slices(MODEL.hf_tensors(), MODEL, 3))
+
+
+def test_safetensors_of_another_rank_are_refused(saved_as):
+    saved = saved_as("safetensors")
+    shutil.copy(saved / "__0_0.distcp", saved / "__1_0.distcp")
+    run("inspect", saved).failed(1, "__1_0.distcp")
+
+
+def test_a_rank_that_saved_apart_must_have_its_metadata(saved_as):
+    saved = saved_as("apart")
+    (saved / "__3.metadata").unlink()
+    run("inspect", saved).failed(1, "__3.metadata", "missing")
+
+
+def test_one_ranks_slices_never_pass_for_the_whole(saved_as, tmp_path):
+    saved = saved_as("sliced")
+    first, *_, last = sorted(saved.iterdir())
+    run("inspect", first).failed(2, first.name, "pass its folder")
+    run("inspect", shutil.copy(last, tmp_path / "model.safetensors")).failed(1, "only the part of")
+    for path in saved.glob("shard-0000[234]-*"):
+        path.unlink()
+    run("inspect", saved).failed(1, first.name, "may hold only slices")
+    (saved / "config.json").write_text(json.dumps(MODEL.hf_config()))
+    run("inspect", saved).failed(1, "tensor")
+
+
+def test_a_lost_part_of_the_slices_is_named(saved_as):
+    saved = saved_as("sliced")
+    for path in saved.glob("*-model-00002-*"):
+        path.unlink()
+    run("inspect", saved).failed(1, "part 2 of 2")

@@ -15,6 +15,7 @@ import torch
 from support.bits import assert_ranks_hold
 from support.gloo import on_gloo_ranks
 from support.megatron import write_rank
+from support.resharding import reshard
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 
@@ -45,6 +46,16 @@ GPT2 = COMMON | {
     "untie_embeddings_and_output_weights": False,
 }
 MIXTRAL = LLAMA | {"add_bias_linear": False, "num_experts": 4}
+YARN = {
+    "position_embedding_type": "yarn",
+    "rotary_scaling_factor": 8.0,
+    "yarn_original_max_position_embeddings": 64,
+    "yarn_beta_fast": 4.0,
+    "yarn_beta_slow": 0.05,
+    "yarn_correction_range_round_to_int": True,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.0,
+}
 
 
 @pytest.fixture(scope="module")
@@ -90,8 +101,11 @@ def build_chunks(core, settings, tp=1, pp=1, virtual=None, ep=1):
         use_cpu_initialization=True,
         pipeline_dtype=torch.float32,
     )
+    # The training script hands these over under a prefix, outside the config's fields.
+    for key in YARN.keys() & settings.keys():
+        setattr(config, f"yarn_{key.removeprefix('yarn_')}", settings[key])
     layer = core.models.gpt.gpt_layer_specs.get_gpt_layer_local_spec(
-        experts, normalization=args.normalization
+        experts, normalization=args.normalization, qk_layernorm=config.qk_layernorm
     )
     stage, last = grid.get_pipeline_model_parallel_rank(), (virtual or 1) - 1
     return args, [
@@ -101,6 +115,7 @@ def build_chunks(core, settings, tp=1, pp=1, virtual=None, ep=1):
             post_process=(stage, chunk) == (pp - 1, last),
             share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
             position_embedding_type=args.position_embedding_type,
+            seq_len_interpolation_factor=settings.get("rotary_seq_len_interpolation_factor"),
             vp_stage=chunk if virtual else None,
         ).eval()
         for chunk in range(last + 1)
@@ -166,4 +181,25 @@ def test_transformers_computes_the_same_logits(core, load, tmp_path, settings, m
     model = transformers.AutoModelForCausalLM.from_pretrained(whole.folder)
     with torch.no_grad():
         logits = model.eval()(TOKENS).logits
+    torch.testing.assert_close(logits, torch.load(tmp_path / "logits.pt"), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        LLAMA | YARN,
+        LLAMA | YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+        LLAMA | YARN | {"yarn_correction_range_round_to_int": False},
+        LLAMA | {"rotary_seq_len_interpolation_factor": 4},
+        MIXTRAL | {"qk_layernorm": True, "moe_router_pre_softmax": True},
+    ],
+    ids=["yarn", "yarn's magnitude", "unrounded yarn", "linear", "pre_softmax"],
+)
+def test_translated_args_give_the_same_logits(core, tmp_path, settings):
+    import transformers
+
+    on_gloo_ranks(1, save_whole, core, tmp_path, settings | {"kv_channels": 16})
+    out = reshard(tmp_path / "whole", tmp_path / "out", "--to", "hf")
+    with torch.no_grad():
+        logits = transformers.AutoModelForCausalLM.from_pretrained(out)(TOKENS).logits
     torch.testing.assert_close(logits, torch.load(tmp_path / "logits.pt"), atol=1e-4, rtol=1e-4)

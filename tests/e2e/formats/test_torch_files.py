@@ -59,6 +59,15 @@ def test_lone_file_with_odd_views(load, tmp_path, device, protocol):
     assert_ranks_hold(load(tmp_path / "weights.pth", device=device).ranks, [tensors])
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickle_protocol_1(load, tmp_path, zipped):
+    module = torch.nn.BatchNorm1d(300)
+    saved = {"model": module.state_dict(keep_vars=True), "done": True, "seed": 2**70}
+    path = tmp_path / "weights.pth"
+    torch.save(saved, path, pickle_protocol=1, _use_new_zipfile_serialization=zipped)
+    assert_ranks_hold(load(path).ranks, [module.state_dict()])
+
+
 class MakesFolderWhenUnpickled:
     def __init__(self, path):
         self.path = str(path)

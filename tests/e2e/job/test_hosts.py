@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from support.adapters import factors, product_of, write_adapter
 from support.bits import assert_ranks_hold, byte_count
 from support.checkpoints import write_hf, write_safetensors
 from support.command import run
@@ -135,6 +136,15 @@ def test_a_diff_is_added_by_the_ranks_that_see_it(tmp_path, disks):
     assert_ranks_hold(read_ranks(tmp_path / "saved"), slices(sums, MODEL, 4, dtype=MODEL.dtype))
     (disks[0] / FIRST).unlink()
     load_from(disks, "--overlay", overlay).failed(1, "model-diff.pth", "is missing on this host")
+
+
+def test_an_adapter_is_merged_by_the_ranks_that_see_it(tmp_path, disks):
+    lora = factors("lm_head", (MODEL.vocabulary, MODEL.hidden))
+    adapter = write_adapter(disks[0].parent / "adapter", lora)
+    load_from(disks, "--adapter", adapter, "--save", tmp_path / "saved").succeeded()
+    merged = MODEL.hf_tensors()
+    merged["lm_head.weight"] += product_of(lora, "lm_head")
+    assert_ranks_hold(read_ranks(tmp_path / "saved"), slices(merged, MODEL, 4))
 
 
 def save_rows(folder):

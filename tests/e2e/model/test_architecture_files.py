@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,33 @@ def test_shapes_may_differ_by_layer(load, folder, model_file):
     assert_ranks_hold(loaded.ranks, expected)
 
 
+def test_sizes_read_letters_and_members(load, folder, model_file):
+    tensors = random_tensors({"0.weight": (4,), "1.weight": (8,)}, torch.float32)
+    config = {"pattern": "M*", "by_layer": {"01": {"width": 8}, "10": {"width": 2}}}
+    sizes = {
+        "layers": "length(letters(pattern))",
+        "width": "item(item(by_layer, layers.index), 'width') ?? 4",
+    }
+    file = model_file({"sizes": sizes, "modules": {"{layers}.weight": ["width"]}})
+    loaded = load(write_safetensors(folder, tensors, config), "--model", file, ranks=2)
+    assert_ranks_hold(loaded.ranks, [tensors, tensors])
+
+
+def test_part_may_be_one_module_of_an_architecture(load, folder, model_file):
+    def with_module(module):
+        part = {"model_type": "'llama'", "config": "inner", "module": module}
+        return model_file({"parts": {"text": part}, "modules": {"body": {"@parts": ["text"]}}})
+
+    def body(tensors):
+        return {"body" + name[5:]: x for name, x in tensors.items() if name.startswith("model.")}
+
+    model = Llama(layers=1)
+    write_safetensors(folder, body(model.hf_tensors()), {"inner": model.hf_config()})
+    expected = [body(held) for held in slices(model.hf_tensors(), model, 2)]
+    assert_ranks_hold(load(folder, "--model", with_module("model"), ranks=2).ranks, expected)
+    run("inspect", folder, "--model", with_module("trunk")).failed(2, "'llama'", "'trunk'")
+
+
 def test_file_can_keep_a_module_as_stored(load, folder, model_file):
     write_hf(folder, Llama(layers=1))
     file = model_file({"extends": "llama", "keep_stored": ["model.norm"]})
@@ -112,9 +140,11 @@ def test_mistake_is_named_by_its_key(folder, model_file):
     run("inspect", folder, "--model", file).failed(2, file, "extends", "'llama'")
 
 
-def test_every_built_in_type_is_in_the_table():
-    table = (ROOT / "docs" / "architectures.md").read_text()
-    files = [json.loads(path.read_text()) for path in (ROOT / "configs").glob("*.json")]
+def test_docs_list_the_families_of_the_files():
+    page = (ROOT / "docs" / "architectures.md").read_text()
+    script = runpy.run_path(str(ROOT / "docs" / "list_families.py"))
+    assert page == script["page_with_tables"](), "run docs/list_families.py"
+    files = [json.loads(path.read_text()) for path in (ROOT / "configs").glob("**/*.json")]
     types = [kind for file in files for kind in file.get("model_types", [])]
-    assert types
-    assert [kind for kind in types if f"`{kind}`" not in table] == []
+    assert len(set(types)) == len(types) > 0
+    assert [kind for kind in types if f"`{kind}`" not in page] == []

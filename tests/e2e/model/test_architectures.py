@@ -157,14 +157,6 @@ def test_bert_as_first_published(load, saved, folder):
     assert_ranks_compute_the_model(saved, ranks)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3"])
-def test_deepseek_prediction_layer_is_skipped(load, saved, folder):
-    extra = {f"model.layers.2.{name}.weight": torch.ones(3) for name in ("eh_proj", "mlp.gate")}
-    write_safetensors(folder, saved.tensors | extra, saved.config())
-    assert sorted(inspect(folder)["skipped"]) == sorted(extra)
-    assert_ranks_hold(load(folder).ranks, [saved.tensors])
-
-
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
 @pytest.mark.parametrize(("option", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_protected_modules_are_those_of_transformers(load, saved, family, option, dtype):

@@ -18,7 +18,7 @@ from support.command import WARNING, run
 from support.digests import digests_of
 from support.models import Gpt2, Llama, random_tensors
 from support.reference import slices
-from support.resharding import contents, manifest_of, read_hf, reshard, verify
+from support.resharding import contents, logits, manifest_of, read_hf, reshard, verify
 from support.saved import read_ranks
 
 LLAMA3_ROPE = {
@@ -28,17 +28,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-
-
-def logits(folder):
-    from transformers import AutoModelForCausalLM
-
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not loading["missing_keys"]
-    with torch.no_grad():
-        return model(torch.arange(40)[None]).logits
 
 
 def read_meta(folder):
@@ -143,7 +132,7 @@ def test_meta_warns_of_what_params_json_cannot_say(folder, tmp_path):
     config = Llama().hf_config() | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
     write_safetensors(folder, Llama().hf_tensors(), config)
     outcome = run("reshard", folder, tmp_path / "meta", "--to", "meta").succeeded()
-    assert WARNING + "params.json cannot express this model's rotary scaling" in outcome.stderr
+    assert WARNING + "params.json cannot express this model's rope_scaling" in outcome.stderr
     back = reshard(tmp_path / "meta", tmp_path / "back", "--to", "hf")
     assert json.loads((back / "config.json").read_text()) == config
 

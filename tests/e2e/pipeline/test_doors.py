@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from support.adapters import factors, write_adapter
 from support.checkpoints import write_safetensors
 from support.command import BUILD, ERROR, run
 from support.models import random_tensors
@@ -56,6 +57,7 @@ GUARDS = {
     "damage in an overlay": Guard(
         1, "its recorded digest", "good", {"overlay": "@/damaged"}, calls=("save",)
     ),
+    "an adapter that cannot be merged": Guard(2, "DoRA", options={"adapter": "@/dora"}),
     "damage, cast and saved": Guard(
         1, "its recorded digest", "damaged", {"dtype": "bf16"}, calls=("save",)
     ),
@@ -68,6 +70,7 @@ def root(tmp_path):
     write_safetensors(tmp_path / "good", TENSORS)
     write_safetensors(tmp_path / "large", TENSORS | {"norm.weight": torch.full((8,), 7e4)})
     write_safetensors(tmp_path / "overlay", {"embedding.weight": torch.ones(32, 8)})
+    write_adapter(tmp_path / "dora", factors("embedding", (32, 8)), use_dora=True)
     short = write_safetensors(tmp_path / "short", TENSORS) / "model.safetensors"
     short.write_bytes(short.read_bytes()[:-1])
     (tmp_path / "shards").mkdir()

@@ -7,6 +7,7 @@ import pytest
 
 from support.command import BUILD, execute
 from support.programs import ROOT, output_of
+from support.web_server import require_s3_server
 
 pytestmark = pytest.mark.long
 
@@ -28,3 +29,23 @@ def test_a_loader_with_wrong_bits_is_caught(tmp_path):
     outcome = execute([*BENCHMARK, *options], os.environ, 900)
     assert outcome.status == 1
     assert "tpload: lm_head.weight is wrong or missing on rank 0" in outcome.stderr
+
+
+def test_from_pretrained_is_timed_against_transformers(tmp_path):
+    command = [sys.executable, ROOT / "bench" / "pretrained.py", "--tiny", "--repeats", "1"]
+    on_host = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    output = output_of(*command, "--scratch", tmp_path, environment=on_host)
+    assert output.count("\n  tpload  ") == output.count("\n  transformers, in memory  ") == 2
+
+
+def test_a_load_from_s3_is_timed_against_a_download(tmp_path):
+    require_s3_server()
+    command = [sys.executable, ROOT / "bench" / "remote.py", "--tiny", "--repeats", "1"]
+    output = output_of(*command, "--scratch", tmp_path)
+    assert output.count("\n  tpload  ") == output.count("\n  s5cmd cp, then tpload  ") == 1
+
+
+def test_a_transfer_is_timed_against_a_bare_exchange(tmp_path):
+    command = [sys.executable, ROOT / "bench" / "transfer.py", "--tiny", "--repeats", "1"]
+    output = output_of(*command, "--scratch", tmp_path)
+    assert output.count("\n  tpload  ") == output.count("\n  bare exchange  ") == 1

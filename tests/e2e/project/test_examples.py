@@ -1,14 +1,19 @@
 """The programs in examples/, against transformers."""
 
+import json
+import os
 import re
 import runpy
+import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from support.checkpoints import META_AXES, write_hf, write_meta_shards
+from support.bits import assert_ranks_hold, byte_count
+from support.checkpoints import write_hf, write_safetensors
 from support.command import BUILD
 from support.inference import (
     PROMPT,
@@ -17,24 +22,15 @@ from support.inference import (
     gpt2_config,
     greedy_logits,
     llama_config,
+    write_as_meta,
     write_model,
 )
 from support.models import Llama
 from support.programs import EXAMPLES, ROOT, mpirun, output_of, torchrun
+from support.reference import slices
+from support.saved import read_ranks
 
 LONG = pytest.mark.long
-META_NAMES = {
-    "model.embed_tokens": "tok_embeddings",
-    "model.": "",
-    "lm_head": "output",
-    "self_attn.": "attention.",
-    "mlp.": "feed_forward.",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "gate_proj": "w1",
-    "down_proj": "w2",
-    "up_proj": "w3",
-} | {f"{letter}_proj": f"w{letter}" for letter in "qkvo"}
 
 
 def assert_generates(command, expected, tmp_path):
@@ -47,30 +43,6 @@ def assert_generates(command, expected, tmp_path):
 
 def cpp_example(folder, ranks):
     return [*mpirun(ranks), BUILD / "example_generate", folder, "--cpu", "--uneven"]
-
-
-def write_as_meta(folder, model, count):
-    config = model.config
-    shards = [{} for _ in range(count)]
-    for name, whole in model.state_dict().items():
-        for ours, theirs in META_NAMES.items():
-            name = name.replace(ours, theirs)
-        module = name.split(".")[-2]
-        if module in ("wq", "wk"):  # Meta has each head's rows in pairs, not in halves.
-            whole = whole.view(-1, 2, config.head_dim // 2, config.hidden_size)
-            whole = whole.transpose(1, 2).flatten(0, 2)
-        axis = (META_AXES | {"tok_embeddings": 1}).get(module)
-        for index, shard in enumerate(shards):
-            shard[name] = (whole if axis is None else whole.chunk(count, axis)[index]).clone()
-    params = {
-        "dim": config.hidden_size,
-        "n_heads": config.num_attention_heads,
-        "n_kv_heads": config.num_key_value_heads,
-        "n_layers": config.num_hidden_layers,
-        "vocab_size": config.vocab_size,
-        "norm_eps": config.rms_norm_eps,
-    }
-    write_meta_shards(folder, shards, params)
 
 
 def test_cpp_generates_with_gpt2(folder, tmp_path):
@@ -116,11 +88,51 @@ def test_load_into_example_predicts_the_next_token(folder, monkeypatch, capsys):
     assert capsys.readouterr().out == f"{expected}\n"
 
 
+def test_from_pretrained_example_generates_under_torchrun(folder):
+    write_model(folder, llama_config(num_hidden_layers=1))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    expected = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5).tolist()
+    on_host = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    output = output_of(*torchrun(2), EXAMPLES / "from_pretrained.py", folder, environment=on_host)
+    assert output.count(str(expected)) == 2
+
+
 def test_readme_shows_only_examples_that_are_run():
     if not (ROOT / "README.md").exists():
         pytest.skip("there is no README.md")
     blocks = re.findall(r"```(?:cpp|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert blocks
-    run_here = [(EXAMPLES / name).read_text() for name in ("load.cpp", "load.py", "load_into.py")]
+    names = ("load.cpp", "load.py", "load_into.py", "from_pretrained.py")
+    run_here = [(EXAMPLES / name).read_text() for name in names]
     for block in blocks:
         assert block in run_here
+
+
+def test_a_trainer_updates_a_model_in_another_job_after_each_step(folder):
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48}
+    write_model(folder, llama_config(**heads, vocab_size=96, intermediate_size=60))
+    on_host = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def logits_of(ranks, program, *options):
+        command = [*torchrun(ranks), EXAMPLES / program, folder, "--address", address, *options]
+        lines = output_of(*command, environment=on_host).splitlines()
+        return torch.tensor([json.loads(line) for line in lines])
+
+    with ThreadPoolExecutor() as jobs:
+        trained = jobs.submit(logits_of, 2, "train.py", "--servers", 3)
+        served = logits_of(3, "serve.py", "--trainers", 2)
+    assert len(served) == 3
+    assert (served[1:] - served[:-1]).abs().amax(1).min() > 1e-2
+    torch.testing.assert_close(served, trained.result())
+
+
+def test_cpp_fills_three_ranks_from_two(tmp_path):
+    model = Llama()
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in model.hf_tensors().items()}
+    write_safetensors(tmp_path / "old", zeros, model.hf_config())
+    write_hf(tmp_path / "new", model)
+    command = [*mpirun(5), "-x", "CUDA_VISIBLE_DEVICES=", BUILD / "example_transfer", "old", "new"]
+    assert output_of(*command, cwd=tmp_path) == f"{byte_count(zeros)} bytes over mpi\n"
+    assert_ranks_hold(read_ranks(tmp_path / "received"), slices(model.hf_tensors(), model, 3))

@@ -6,18 +6,15 @@ The stand-in takes the card's place, so this is no GPU run and its times mean no
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from support.command import execute
 from support.programs import ROOT, output_of
+from support.wheel import BARE, OLDEST, require_bare_machine
 
-# tests/install_long.sh makes these two.
-KIT = ROOT / "build-kit"
-OLDEST = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpload" / "oldest"
-BARE = [sys.executable, ROOT / "tests" / "kit" / "bare_machine.py"]
+KIT = ROOT / "build-kit"  # tests/install_long.sh makes it.
 HOUR = 3600
 PEERS = {"InstantTensor", "fastsafetensors", "Run:ai streamer", "safetensors", "torch DCP"}
 OURS = {"tpload", "the limit"}
@@ -159,8 +156,7 @@ def test_every_stage_runs_on_a_bare_machine(tmp_path):
             pytest.skip(f"{program} is not on the PATH")
     if not (OLDEST / "bin" / "coverage").exists():
         pytest.skip("no Python 3.12 with torch 2.11; tests/install_long.sh makes one")
-    if (trial := execute([*BARE, "true"], os.environ, 60)).status != 0:
-        pytest.skip(f"cannot make the namespaces: {trial.stderr}")
+    require_bare_machine()
     assert KIT.exists(), "tests/install_long.sh has packed no kit"
     assert sum(path.stat().st_size for path in KIT.rglob("*")) < 45 * 2**20
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import re
 import shutil
 import signal
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 import tpload
+from support import devices
 from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_hf, write_safetensors
 from support.command import run
@@ -74,7 +76,8 @@ def test_inspect_loads_neither_torch_nor_mpi(folder, llama):
 
 
 def test_options_name_every_option_of_the_command():
-    assert set(tpload.Options.__annotations__) == {n.replace("-", "_") for n in _native.REPEATABLE}
+    keywords = set(tpload.Options.__annotations__) - {"adapters"}
+    assert keywords == {name.replace("-", "_") for name in _native.REPEATABLE}
 
 
 @pytest.mark.parametrize(
@@ -103,10 +106,22 @@ def test_a_broken_checkpoint_names_its_file(folder, llama):
     assert not isinstance(caught.value, ValueError)
 
 
-def test_another_torch_is_refused(folder, llama, monkeypatch):
+def test_too_old_a_torch_is_refused(folder, llama, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.1.0")
-    with pytest.raises(tpload.Error, match=rf"{_native.TORCH_VERSION}.*torch 2\.1\.0"):
+    with pytest.raises(tpload.Error, match=r"2\.11 or later.*torch 2\.1\.0"):
         tpload.load(folder)
+
+
+def test_a_torch_without_cuda_leaves_the_gpu_unused(folder, llama):
+    script = f"""import torch, tpload
+torch.backends.cuda.is_built = lambda: False
+weights = tpload.load({str(folder)!r})
+print(weights[{NORM!r}].device, *weights.report["warnings"])"""
+    output = output_of(
+        sys.executable, "-c", script, environment=os.environ | devices.stand_in().environment
+    )
+    assert output.startswith("cpu ")
+    assert "the GPU goes unused: this torch has no CUDA" in output
 
 
 def test_ctrl_c_ends_a_load(folder, llama):
@@ -202,6 +217,18 @@ def test_load_into_lists_all_that_does_not_fit(folder):
     assert (filled.missing, sorted(filled.unexpected)) == (["absent"], ["same", "spare", "wide"])
     assert tensors["good"].all()
     assert not tensors["absent"].any()
+
+
+def test_hundreds_of_misfits_are_told_by_kind(folder):
+    names = [f"layers.{layer}.{kind}.weight" for layer in range(100) for kind in ["up", "down"]]
+    write_safetensors(folder, {name: torch.ones(2) for name in names})
+    wrong = {name.replace("down", "out"): torch.zeros(3) for name in names}
+    with pytest.raises(ValueError, match="does not fit") as caught:
+        tpload.load_into(wrong, folder)
+    _, missing, unexpected, misshapen, _ = str(caught.value).splitlines()
+    assert missing.endswith("layers.0.out.weight (and 99 like it)")
+    assert unexpected.endswith(".down.weight (and 99 like it)")
+    assert re.search(r"layers.0.up.weight' is \[3\].*and 99 like it", misshapen)
 
 
 def test_load_into_verifies_what_it_takes_and_no_more(folder, llama, tmp_path):

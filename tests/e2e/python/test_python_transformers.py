@@ -19,6 +19,7 @@ from support.inference import (
     t5_config,
     write_model,
 )
+from support.same_model import ties_of
 
 SMALL = {
     "hidden_size": 16,
@@ -40,13 +41,6 @@ CONFIGS = {
 
 def all_tensors(model):
     return model.state_dict() | dict(model.named_buffers())
-
-
-def ties_of(model):
-    names = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
-    return sorted(names.values())
 
 
 def assert_same_model(model, expected):

@@ -1,5 +1,6 @@
 """Where a load goes: host memory, the stand-in for the CUDA and NCCL runtimes, or a real GPU."""
 
+import os
 from dataclasses import dataclass, field
 
 import pytest
@@ -43,3 +44,10 @@ def gpu():
     if count == 0:
         pytest.skip("no GPU on this machine")
     return Device("cuda", "nccl", real_gpus=count)
+
+
+def card():
+    """For tests in which torch itself computes or talks on the GPU, which no rehearsal fakes."""
+    if "TPLOAD_STAND_IN_GPUS" in os.environ:
+        pytest.skip("the stand-in does not fake torch's own kernels or NCCL")
+    return gpu()

@@ -7,7 +7,7 @@ import tempfile
 import torch.distributed as dist
 
 
-def on_gloo_ranks(count, work, *arguments):
+def on_gloo_ranks(count, work, *arguments, deadline=120):
     """The ranks are forks, which spares each of them the imports."""
 
     def run_rank(rank, meeting_place):
@@ -22,6 +22,6 @@ def on_gloo_ranks(count, work, *arguments):
         for rank in ranks:
             rank.start()
         for rank in ranks:
-            rank.join(120)
+            rank.join(deadline)
             rank.kill()
         assert [rank.exitcode for rank in ranks] == [0] * count

@@ -187,7 +187,7 @@ def calls_that_overlap_fail_on_all_ranks(scratch, rank):
     def begin_the_second(progress):
         if rank == 1 and not later:
             later.append(thread.submit(tpload.load, second, **OPTIONS))
-            turns, _ = _group._GROUPS[dist.group.WORLD]
+            turns, *_ = _group._GROUPS[dist.group.WORLD]
             wait_for(lambda: len(turns._overlaps) == 2, "the second call")
 
     with ThreadPoolExecutor(1) as thread:

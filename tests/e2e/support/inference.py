@@ -2,9 +2,25 @@
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
+from support.checkpoints import META_AXES, write_meta_shards
+from support.quantized import Fp8
 
 PROMPT = [3, 14, 15, 9, 2]
 TOKENS = 5
+META_NAMES = {
+    "model.embed_tokens": "tok_embeddings",
+    "model.": "",
+    "lm_head": "output",
+    "self_attn.": "attention.",
+    "mlp.": "feed_forward.",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+} | {f"{letter}_proj": f"w{letter}" for letter in "qkvo"}
 
 
 def llama_config(**changes):
@@ -18,6 +34,12 @@ def llama_config(**changes):
         "initializer_range": 0.3,
     }
     return transformers.LlamaConfig(**sizes | changes)
+
+
+def mixtral_config(**changes):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 50}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return transformers.MixtralConfig(**sizes | heads | changes, num_local_experts=4)
 
 
 def gpt2_config():
@@ -49,6 +71,45 @@ def write_model(folder, config):
         parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     model.save_pretrained(folder)
     return model
+
+
+def write_fp8_model(folder, config):
+    """Returns what is stored."""
+    write_model(folder, config)
+    scheme, stored = Fp8("block"), load_file(folder / "model.safetensors")
+    for name, whole in list(stored.items()):
+        if "self_attn" in name or "experts" in name:
+            parts = scheme.draw(*whole.shape)
+            parts["weight_scale_inv"] /= 8
+            stored |= {name.replace("weight", leaf): part for leaf, part in parts.items()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    config.quantization_config = scheme.config()
+    config.save_pretrained(folder)
+    return stored
+
+
+def write_as_meta(folder, model, count):
+    config = model.config
+    shards = [{} for _ in range(count)]
+    for name, whole in model.state_dict().items():
+        for ours, theirs in META_NAMES.items():
+            name = name.replace(ours, theirs)
+        module = name.split(".")[-2]
+        if module in ("wq", "wk"):  # Meta has each head's rows in pairs, not in halves.
+            whole = whole.view(-1, 2, config.head_dim // 2, config.hidden_size)
+            whole = whole.transpose(1, 2).flatten(0, 2)
+        axis = (META_AXES | {"tok_embeddings": 1}).get(module)
+        for index, shard in enumerate(shards):
+            shard[name] = (whole if axis is None else whole.chunk(count, axis)[index]).clone()
+    params = {
+        "dim": config.hidden_size,
+        "n_heads": config.num_attention_heads,
+        "n_kv_heads": config.num_key_value_heads,
+        "n_layers": config.num_hidden_layers,
+        "vocab_size": config.vocab_size,
+        "norm_eps": config.rms_norm_eps,
+    }
+    write_meta_shards(folder, shards, params)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from support.command import BUILD, run
@@ -36,6 +37,17 @@ def read_hf(folder):
     tensors = {name: tensor for part in parts for name, tensor in part.items()}
     assert len(tensors) == sum(map(len, parts))
     return tensors
+
+
+def logits(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not loading["missing_keys"]
+    with torch.no_grad():
+        return model(torch.arange(40)[None]).logits
 
 
 def contents(folder):

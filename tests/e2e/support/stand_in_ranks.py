@@ -16,6 +16,8 @@ import torch_cuda
 import tpload
 from support.bits import assert_ranks_hold, assert_same_bits
 from support.checkpoints import write_hf, write_safetensors
+from support.gpu_transfers import transfer_and_compare
+from support.inference import mixtral_config, write_model
 from support.models import Llama, random_tensors
 from support.rank_checks import Checks
 from support.reference import slices
@@ -76,6 +78,31 @@ def sub_groups_keep_their_current_devices(scratch, rank):
 @check
 def a_named_device_beats_the_current_one(scratch, rank):
     assert gpu_of_load(scratch, device=f"cuda:{4 + rank}") == 4 + rank
+
+
+def assert_from_pretrained_places(scratch, gpu_of, **keywords):
+    keywords |= {"verify": True, "timeout": 60, "use_kernels": False}
+    model = tpload.from_pretrained(scratch / "mixtral", **keywords)
+    for name, wanted in torch.load(scratch / "mixtral.pt").items():
+        held = model.get_parameter(name)
+        assert held.get_device() == gpu_of(name), name
+        assert_same_bits(held.detach().cpu(), wanted, name)
+    return model.tpload_report
+
+
+@check
+def from_pretrained_stacks_experts_on_each_ranks_gpu(scratch, rank):
+    keywords = {"device_map": f"cuda:{rank}", "exchange": "always"}
+    assert assert_from_pretrained_places(scratch, lambda _: rank, **keywords)["transport"] == "nccl"
+
+
+@check
+def from_pretrained_spreads_one_process_over_two_gpus(scratch, rank):
+    alone = [dist.new_group([each]) for each in range(4)][rank]
+    device_map = {"model": rank, "lm_head": 4 + rank}
+    assert_from_pretrained_places(
+        scratch, lambda name: device_map[name.split(".")[0]], device_map=device_map, group=alone
+    )
 
 
 @check
@@ -221,10 +248,22 @@ def gpu_tensors_are_verified_and_saved(scratch, rank):
     assert_ranks_hold([dict(weights)], [slices(MODEL.hf_tensors(), MODEL, 4)[rank]])
 
 
+@check
+def transfers_go_between_gpus_and_the_host(scratch, rank):
+    torch.cuda.set_device(rank)
+    tpload.disconnect()
+    nccl_events_since_last_asked()
+    transfer_and_compare(scratch / "llama", rank, f"cuda:{rank}")
+    assert nccl_events_since_last_asked() == ["init"]
+
+
 def main(scratch):
     write_hf(scratch / "llama", MODEL)
     write_safetensors(scratch / "large", LARGE)
     write_safetensors(scratch / "overflowing", LARGE | {"last": torch.full((9,), 70000.0)})
+    torch.save(
+        write_model(scratch / "mixtral", mixtral_config()).state_dict(), scratch / "mixtral.pt"
+    )
     torch_cuda.install()
     CHECKS.run(scratch)
 

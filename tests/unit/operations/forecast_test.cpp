@@ -10,7 +10,7 @@ namespace {
 TEST(Forecast, AConfigThatDoesNotGiveTheShapesIsRefused) {
   const ScratchFolder folder;
   folder.write("config.json",
-               R"({"model_type": "llama", "quantization_config": {"quant_method": "fp8"}})");
+               R"({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}})");
   EXPECT_TRUE(try_plan(folder.path()).refused({"quantised"}));
 }
 

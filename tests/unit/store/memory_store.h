@@ -10,9 +10,9 @@
 
 namespace tpload {
 
-class MemoryFile final : public File {
+class StringFile final : public File {
  public:
-  explicit MemoryFile(std::string_view bytes, std::string path = "")
+  explicit StringFile(std::string_view bytes, std::string path = "")
       : File(std::move(path)), bytes_(bytes), stamp_{std::ssize(bytes)} {}
 
   const Stamp& stamp() const override { return stamp_; }
@@ -45,7 +45,7 @@ class MemoryStore final : public Store {
   Stamp stamp_of(const std::string& path) const override { return open(path, {})->stamp(); }
 
   std::unique_ptr<File> open(const std::string& path, Access /*access*/) const override {
-    if (const std::string* bytes = find(path)) return std::make_unique<MemoryFile>(*bytes, path);
+    if (const std::string* bytes = find(path)) return std::make_unique<StringFile>(*bytes, path);
     throw failure("is missing");
   }
 
