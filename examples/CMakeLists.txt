@@ -13,3 +13,6 @@ target_link_libraries(example_load PRIVATE tpload::tpload)
 
 add_executable(example_generate generate.cpp)
 target_link_libraries(example_generate PRIVATE tpload::tpload nlohmann_json::nlohmann_json)
+
+add_executable(example_transfer transfer.cpp)
+target_link_libraries(example_transfer PRIVATE tpload::tpload)

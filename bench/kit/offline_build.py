@@ -35,8 +35,6 @@ def build_from_kit(stage: Stage, workspace: Workspace, kit: Path) -> None:
     for package in [*contents.left_out, *contents.peers]:
         stage.run(package, *pip, package, optional=True)
     if _configure(stage, workspace) and _compile(stage, workspace):
-        for stale in (ROOT / "build-python").glob("lib.*"):
-            shutil.rmtree(stale)
         only_ours = ["--no-deps", "--no-build-isolation", "--force-reinstall"]
         stage.run("the tpload package", *pip, *only_ours, ROOT)
 
