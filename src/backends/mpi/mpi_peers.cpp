@@ -60,17 +60,11 @@ class MpiPeers final : public Peers {
   }
 
   std::optional<Letter> poll() override {
-    while (auto part = letters_.accept()) inboxes_[part->from].parts.push_back(*part);
-    letters_.progress();
-    for (auto entry = inboxes_.begin(); entry != inboxes_.end(); ++entry) {
-      auto& [from, inbox] = *entry;
-      if (auto bytes = inbox.take_letter()) {
-        Letter letter{from, std::move(*bytes)};
-        if (inbox.parts.empty()) inboxes_.erase(entry);
-        return letter;
-      }
-    }
-    return std::nullopt;
+    if (complete_.empty()) collect_letters();
+    if (complete_.empty()) return std::nullopt;
+    Letter letter = std::move(complete_.front());
+    complete_.pop_front();
+    return letter;
   }
 
   Transport& transport() override { return *transport_; }
@@ -84,6 +78,18 @@ class MpiPeers final : public Peers {
   }
 
  private:
+  /// It tests every open request, so once for each letter would take the square of the ranks.
+  void collect_letters() {
+    while (auto part = letters_.accept()) inboxes_[part->from].parts.push_back(*part);
+    letters_.progress();
+    for (auto entry = inboxes_.begin(); entry != inboxes_.end();) {
+      auto& [from, inbox] = *entry;
+      while (auto bytes = inbox.take_letter()) complete_.push_back({from, std::move(*bytes)});
+      entry =
+          inbox.parts.empty() && inbox.assembled.empty() ? inboxes_.erase(entry) : std::next(entry);
+    }
+  }
+
   std::unique_ptr<Turn> turn_;
   Channel letters_;
   std::shared_ptr<Channel> weights_;
@@ -92,6 +98,7 @@ class MpiPeers final : public Peers {
   int rank_ = 0;
   int size_ = 0;
   std::map<int, Inbox> inboxes_;
+  std::deque<Letter> complete_;
 };
 
 void require_running_mpi() {
