@@ -50,7 +50,8 @@ Job::Job(std::unique_ptr<Peers> peers, double timeout_seconds, Hooks hooks)
       beat_seconds_(std::min(size_ > 64 ? 0.5 : 0.1, timeout_ / 8)),
       hooks_(std::move(hooks)),
       hosts_(size_),
-      watch_(rank_ == 0 ? size_ : 0, timeout_) {
+      watch_(rank_ == 0 ? size_ : 0, timeout_),
+      arrivals_(rank_ == 0 ? size_ : 0) {
   hosts_[rank_] = host_name();
 }
 
@@ -108,11 +109,13 @@ std::string Job::reduce(std::string mine, const Combine& combine) {
     waits_.add("wait", began_at);
     return std::exchange(result_, std::nullopt).value();
   }
-  arrivals_[0] = std::move(mine);
-  wait_until([&] { return std::ssize(arrivals_) == size_; }, &Job::step);
+  hear_arrival(0, std::move(mine));
+  wait_until([&] { return arrived_ == size_; }, &Job::step);
   if (size_ > 1) waits_.add("wait", began_at);
   std::vector<std::string> by_rank;
-  for (auto& [rank, bytes] : std::exchange(arrivals_, {})) by_rank.push_back(std::move(bytes));
+  by_rank.reserve(size_);
+  for (auto& bytes : arrivals_) by_rank.push_back(std::exchange(bytes, std::nullopt).value());
+  arrived_ = 0;
   std::string result = combine(std::move(by_rank));
   pass_on_result(result);
   return result;
@@ -181,7 +184,7 @@ void Job::handle(int from, Kind kind, std::string bytes) {
       break;
     case Kind::arrive:
       watch_.hear_arrival(from);
-      arrivals_[from] = std::move(bytes);
+      hear_arrival(from, std::move(bytes));
       break;
     case Kind::result:
       pass_on_result(bytes);
@@ -197,6 +200,11 @@ void Job::handle(int from, Kind kind, std::string bytes) {
       hear_takeover(from, error_from_wire(bytes));
       break;
   }
+}
+
+void Job::hear_arrival(int from, std::string bytes) {
+  arrived_ += arrivals_[from] ? 0 : 1;
+  arrivals_[from] = std::move(bytes);
 }
 
 void Job::hear_answer(std::string_view bytes) {
@@ -229,7 +237,7 @@ void Job::step() {
   if (rank_ == 0 && !verdict_) {
     watch_.hear(0, own_);
     if (!failures_.empty()) settle_failures();
-    const auto has_arrived = [&](int rank) { return arrivals_.contains(rank); };
+    const auto has_arrived = [&](int rank) { return arrivals_[rank].has_value(); };
     if (const auto stall = watch_.find_stall(hosts_, has_arrived)) conclude(failure(*stall), true);
   }
   if (verdict_) throw Error(*verdict_);
@@ -275,7 +283,7 @@ Error Job::fail(const Error& error) {
 
 void Job::settle_failures() {
   Deadline deadline(kFailureGrace);
-  const auto all_heard = [&] { return std::ssize(failures_) + std::ssize(arrivals_) >= size_; };
+  const auto all_heard = [&] { return std::ssize(failures_) + arrived_ >= size_; };
   wait_until([&] { return all_heard() || deadline.has_passed(); }, &Job::read_letters);
   if (!takeover_) conclude(agreed_failure(), true);
   wait_until([&] { return verdict_.has_value(); }, &Job::keep_in_touch);

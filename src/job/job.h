@@ -4,7 +4,6 @@
 #include <tpload/options.h>
 
 #include <functional>
-#include <map>
 #include <memory>
 
 #include "core/timeline.h"
@@ -112,6 +111,7 @@ class Job {
   void read_letters();
   void handle(int from, Kind kind, std::string bytes);
   void pass_on_result(const std::string& result);
+  void hear_arrival(int from, std::string bytes);
   void hear_answer(std::string_view bytes);
   void keep_in_touch();
   void step();
@@ -144,7 +144,8 @@ class Job {
 
   // On rank 0.
   Watch watch_;
-  std::map<int, std::string> arrivals_;
+  std::vector<std::optional<std::string>> arrivals_;  ///< By rank, at the present collective.
+  int arrived_ = 0;
   std::vector<std::pair<int, Error>> failures_;  ///< In the order in which they were heard of.
 
   // On the others.

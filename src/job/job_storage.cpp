@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <set>
+#include <unordered_map>
 
 #include "core/address.h"
 #include "core/errors.h"
@@ -50,21 +51,62 @@ struct Answers {
   std::vector<int> text_of;        ///< By rank.
 };
 
-Answers gather_distinct(Job& job, std::string mine) {
-  Answers answers;
-  std::map<std::string, int> known;
-  std::vector<int>& speakers = answers.speakers;
-  const std::vector<std::string> hashes = job.all_gather(to_wire(hash_bytes(mine)));
-  answers.text_of.reserve(hashes.size());
-  for (int rank = 0; rank < job.size(); ++rank) {
-    const auto [text, fresh] = known.try_emplace(hashes[rank], static_cast<int>(speakers.size()));
-    if (fresh) speakers.push_back(rank);
-    answers.text_of.push_back(text->second);
+/// Ranks sorted by what they say. Kinds are numbered in the order of the first rank of each.
+struct Kinds {
+  std::vector<int> first_ranks;  ///< By kind.
+  std::vector<int> kind_of;      ///< By rank.
+
+  auto fields() { return std::tie(first_ranks, kind_of); }
+};
+
+Kinds sort_into_kinds(const std::vector<std::string>& by_rank) {
+  Kinds kinds;
+  kinds.kind_of.reserve(by_rank.size());
+  std::unordered_map<std::string_view, int> known;
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+    const auto [kind, fresh] = known.try_emplace(by_rank[rank], static_cast<int>(known.size()));
+    if (fresh) kinds.first_ranks.push_back(rank);
+    kinds.kind_of.push_back(kind->second);
   }
-  const bool speaks = std::ranges::binary_search(speakers, job.rank());
-  std::vector<std::string> by_rank = job.all_gather(speaks ? std::move(mine) : "");
-  answers.texts = transformed(speakers, [&](int rank) { return std::move(by_rank[rank]); });
+  return kinds;
+}
+
+Answers gather_distinct(Job& job, std::string mine) {
+  auto [speakers, text_of] = from_wire<Kinds>(job.reduce(
+      to_wire(hash_bytes(mine)),
+      [](const std::vector<std::string>& hashes) { return to_wire(sort_into_kinds(hashes)); }));
+  Answers answers{{}, std::move(speakers), std::move(text_of)};
+  const bool speaks = std::ranges::binary_search(answers.speakers, job.rank());
+  answers.texts = from_wire<std::vector<std::string>>(
+      job.reduce(speaks ? std::move(mine) : "", [&](std::vector<std::string> by_rank) {
+        return to_wire(
+            transformed(answers.speakers, [&](int rank) { return std::move(by_rank[rank]); }));
+      }));
   return answers;
+}
+
+/// What rank 0 makes of the ranks' paths.
+struct Sites {
+  std::string path;  ///< Its own.
+  Kinds kinds;
+
+  /// The first rank with another path, where either is an address; 0 if there is none.
+  int odd_rank = 0;
+  std::string odd_path;
+
+  auto fields() { return std::tie(path, kinds, odd_rank, odd_path); }
+};
+
+std::string find_sites(const std::vector<std::string>& by_rank) {
+  Sites sites{from_wire<std::string>(by_rank.front()), sort_into_kinds(by_rank)};
+  for (const int rank : sites.kinds.first_ranks) {
+    auto theirs = from_wire<std::string>(by_rank[rank]);
+    if (theirs == sites.path || !(is_address(theirs) || is_address(sites.path))) continue;
+    sites.odd_rank = rank;
+    sites.odd_path = std::move(theirs);
+    break;
+  }
+  return to_wire(sites);
 }
 
 /// A file that a site finds.
@@ -108,21 +150,16 @@ JobStorage::JobStorage(Job& job, std::string own_path) : job_(job), own_path_(st
   std::error_code ignored;
   const std::string mounts = std::filesystem::read_symlink("/proc/self/ns/mnt", ignored);
   const std::string absolute = std::filesystem::absolute(own_path_, ignored);
-  const auto all = job.all_gather(
-      to_wire(own_path_, hash_bytes(to_wire(job.host(job.rank()), mounts, absolute))));
-  path_ = from_wire<std::string>(all.front());
-  std::map<std::string, std::size_t> site_of;
-  for (int rank = 0; rank < job.size(); ++rank) {
-    if (const auto theirs = from_wire<std::string>(all[rank]);
-        theirs != path_ && (is_address(theirs) || is_address(path_))) {
-      throw refusal(job.describe(0), " was given ", in_quotes(path_), ", and ", job.describe(rank),
-                    ' ', in_quotes(theirs), "; give every rank the same address");
-    }
-    const std::size_t site = site_of.emplace(all[rank], sites_.size()).first->second;
-    if (site == sites_.size()) sites_.emplace_back();
-    sites_[site].push_back(rank);
-    if (rank == job.rank()) site_ = site;
+  const auto [path, kinds, odd_rank, odd_path] = from_wire<Sites>(job.reduce(
+      to_wire(own_path_, hash_bytes(to_wire(job.host(job.rank()), mounts, absolute))), find_sites));
+  if (odd_rank != 0) {
+    throw refusal(job.describe(0), " was given ", in_quotes(path), ", and ", job.describe(odd_rank),
+                  ' ', in_quotes(odd_path), "; give every rank the same address");
   }
+  path_ = path;
+  sites_.resize(kinds.first_ranks.size());
+  for (int rank = 0; rank < job.size(); ++rank) sites_[kinds.kind_of[rank]].push_back(rank);
+  site_ = kinds.kind_of[job.rank()];
 }
 
 std::string JobStorage::local_path(const std::string& path) const {
