@@ -36,7 +36,8 @@ std::uint64_t hash_inputs(const Checkpoint& checkpoint, const Placement& placeme
   for (std::size_t i = 0; i < placement.tensors.size(); ++i) {
     const PlacedTensor& placed = placement.tensors[i];
     const LogicalTensor& stored = checkpoint.tensors[placed.stored];
-    inputs(stored.name, stored.pieces, placed.dtype, placed.stages);
+    inputs(stored.name, stored.pieces, placed.dtype, placed.stages.size());
+    for (const int stage : placed.stages) inputs(stage);
     for (const Home& home : placed.homes) inputs(home.tier, home.stage);
     // Hashed as it grows, so that it stays in the cache.
     if (i % 256 == 255) inputs(hash_bytes(std::exchange(inputs, {}).take()));

@@ -114,15 +114,19 @@ void assign_homes(const ModuleTree& tree, const MapRequest& request, Placement& 
   const auto charge = [&](Home home, const RankBytes& bytes) {
     usage.try_emplace(home, tree.no_bytes()).first->second += bytes;
   };
+  std::vector<std::pair<int, int>> first_name_in;  // A stage and a node, for the tensor at hand.
   for (int tensor = 0; tensor < std::ssize(placement.tensors); ++tensor) {
     PlacedTensor& placed = placement.tensors[tensor];
     // A rank holds a tied tensor once, where the first of its names is.
-    std::map<int, int> first_name_in;
+    first_name_in.clear();
     for (const int node : tree.names_of[tensor]) {
       const Home asked = homes[node];
       const int stage =
           asked.is_stage() && !request.one_process ? asked.stage : placement.mesh.pp - 1;
-      const int first = first_name_in.try_emplace(stage, node).first->second;
+      auto entry = std::ranges::lower_bound(first_name_in, std::pair(stage, 0));
+      if (entry == first_name_in.end() || entry->first != stage)
+        entry = first_name_in.emplace(entry, stage, node);
+      const int first = entry->second;
       if (asked != homes[first]) move_beside(tree, node, first, homes, assignment);
       if (asked != homes[first] && request.strategy == MapRequest::Strategy::given) {
         placement.warnings.push_back(cat(in_quotes(tree.nodes[node].name), " is tied to ",
@@ -131,8 +135,8 @@ void assign_homes(const ModuleTree& tree, const MapRequest& request, Placement& 
       }
       if (homes[node] == Home::disk()) placed.names_on_disk.emplace_back(tree.nodes[node].name);
     }
-    placed.stages.clear();
-    placed.homes.clear();
+    placed.stages = {};
+    placed.homes = {};
     for (const auto& [stage, node] : first_name_in) {
       placed.stages.push_back(stage);
       placed.homes.push_back(homes[node]);

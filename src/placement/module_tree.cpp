@@ -1,5 +1,6 @@
 #include "placement/module_tree.h"
 
+#include <memory_resource>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -62,10 +63,11 @@ class TreeBuilder {
         uses_model_names_(model_ != nullptr && checkpoint.layout == "hf"),
         placed_(placement.tensors),
         model_dtype_(placement.model_dtype.value_or(DType::float32)),
-        tree_{.names_of = std::vector<std::vector<int>>(placed_.size()),
+        tree_{.names_of = std::vector<ShortList<int>>(placed_.size()),
               .sizes = {RankBytes(static_cast<std::size_t>(placement.mesh.tp))}},
-        drafts_(1),
-        modules_{{"", 0}} {}
+        drafts_(1) {
+    modules_.emplace("", 0);
+  }
 
   ModuleTree build(const std::vector<std::string>& no_split) {
     if (model_ != nullptr) add_model();
@@ -281,7 +283,8 @@ class TreeBuilder {
   DType model_dtype_;
   ModuleTree tree_;
   std::vector<Draft> drafts_;
-  std::unordered_map<std::string_view, int> modules_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<std::string_view, int> modules_{&arena_};
   std::vector<int> model_drafts_;           ///< By the model's module, if its names are used.
   std::vector<std::pair<int, int>> ruled_;  ///< A draft, and the model's module that it lies in.
   std::map<std::pair<const Slicing*, int64_t>, int> stored_sizes_;  ///< By slicing and width.

@@ -32,8 +32,8 @@ struct ModuleTree {
     bool is_splittable() const { return has_modules && !no_split; }
   };
 
-  std::vector<Node> nodes;                 ///< Parents first, in the order of registration.
-  std::vector<std::vector<int>> names_of;  ///< For each tensor, its nodes in order.
+  std::vector<Node> nodes;               ///< Parents first, in the order of registration.
+  std::vector<ShortList<int>> names_of;  ///< For each tensor, its nodes in order.
 
   /// Nodes that are made alike share one, as the experts of a mixture do. The first is zero.
   std::vector<RankBytes> sizes;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/short_list.h"
 #include "placement/device_map.h"
 #include "placement/division.h"
 #include "placement/dtype_policy.h"
@@ -11,8 +12,8 @@ struct PlacedTensor {
   std::size_t stored = 0;  ///< Into the checkpoint's tensors.
   DType dtype = DType::uint8;
   std::shared_ptr<const Slicing> slicing;  ///< Tensors of one shape and rule share theirs.
-  std::vector<int> stages;                 ///< Of the mesh, in order. Only a tie has several.
-  std::vector<Home> homes;                 ///< Where each of those stages keeps it.
+  ShortList<int> stages;                   ///< Of the mesh, in order. Only a tie has several.
+  ShortList<Home> homes;                   ///< Where each of those stages keeps it.
 
   /// If it goes to disk: the names by which the model asks for it, more than one for a tie.
   std::vector<std::string> names_on_disk;

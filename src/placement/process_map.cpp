@@ -15,8 +15,8 @@ class OrderedFiller {
         used_(tree.no_bytes()),
         assignment_(tree.nodes.size()) {
     std::ranges::copy(tree.children(0), std::back_inserter(queue_));
-    for (const std::vector<int>& names : tree.names_of) {
-      if (names.size() > 1) ties_.push_back(names);
+    for (const ShortList<int>& names : tree.names_of) {
+      if (names.size() > 1) ties_.emplace_back(names.begin(), names.end());
     }
     for (std::vector<int>& tie : ties_) {
       std::ranges::sort(tie, {}, [&](int node) { return tree.nodes[node].name; });

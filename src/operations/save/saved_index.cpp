@@ -24,8 +24,9 @@ Manifest plan_manifest(const Checkpoint& checkpoint, const Placement& placement)
   for (std::size_t i = 0; i < checkpoint.tensors.size(); ++i) {
     const PlacedTensor& placed = placement.tensors[i];
     const auto [set, fresh] = box_set_of.emplace(placed.slicing.get(), manifest.box_sets.size());
-    manifest.tensors.push_back({checkpoint.tensors[i].name, placed.dtype,
-                                checkpoint.tensors[i].shape, placed.stages, set->second});
+    manifest.tensors.push_back(
+        {checkpoint.tensors[i].name, placed.dtype, checkpoint.tensors[i].shape,
+         std::vector(placed.stages.begin(), placed.stages.end()), set->second});
     if (!fresh) continue;
     auto& boxes = manifest.box_sets.emplace_back();
     for (const Share& share : placed.slicing->shares) {

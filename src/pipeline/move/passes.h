@@ -25,7 +25,7 @@ PlanRequest blank_request(const MoveSettings& settings, const Mesh& mesh,
 struct Pass {
   struct Slot {
     std::size_t tensor = 0;  ///< Into the placement's.
-    std::vector<int> stages;
+    ShortList<int> stages;
   };
 
   /// In a job, stage 0 stands for every rank's own.
