@@ -51,6 +51,7 @@ CASES = [
     Case(tp=4, dp=1, nodes_with_files=1, megabits=(100, 200)),
     Case(tp=1, dp=2, nodes_with_files=2, megabits=(100, 200)),
     Case(tp=2, dp=2, nodes_with_files=2, megabits=(100, 200)),
+    Case(tp=1, dp=6, nodes_with_files=2, megabits=(100, 200)),
     Case(tp=4, dp=1, nodes_with_files=2, megabits=(20,)),
 ]
 

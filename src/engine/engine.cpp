@@ -15,7 +15,7 @@ int64_t most_copies_at_once(const Round& round) {
     for (const Delivery& delivery : read.deliveries)
       scattered += (delivery.at ? 1 : 0) + (delivery.outbox_offset ? 1 : 0);
   }
-  return std::max(scattered, std::ssize(round.receipts));
+  return std::max({scattered, std::ssize(round.receipts), std::ssize(round.relayed)});
 }
 
 }  // namespace
@@ -68,7 +68,9 @@ void Engine::allocate_staging() {
 }
 
 void Engine::start() {
-  for (Lane& lane : lanes_) advance(lane, false);
+  for (Lane& lane : lanes_) {
+    if (can_take_round()) advance(lane, false);
+  }
 }
 
 void Engine::run(const std::function<void(const Status&)>& watch) {
@@ -82,11 +84,12 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
       }));
 
   for (;;) {
-    const bool advanced = advance_lanes();
     if (direct_reads && direct_reads->done()) {
       direct_reads = nullptr;
       parts_.timeline.add("read", began_at, 1);
     }
+    direct_reads_are_done_ = !direct_reads;
+    const bool advanced = advance_lanes();
     const bool zeroed = is_done(zeroing);
     const bool reading = direct_reads || any_lane_at(Step::reading);
     const bool copying = !zeroed || any_lane_at(Step::uploading) || any_lane_at(Step::placing);
@@ -112,8 +115,22 @@ std::string_view Engine::own_work(bool reading, bool copying) const {
                                                                       : "";
 }
 
-bool Engine::has_rounds_left() const {
-  return next_local_round_ < plan_.local_rounds.size() || next_round_ < plan_.rounds.size();
+bool Engine::can_take_round() const {
+  return next_local_round_ < plan_.local_rounds.size() || next_round_may_start();
+}
+
+/// A relay gets no lane until what it sends is in place, so it never holds up the reads.
+bool Engine::next_round_may_start() const {
+  if (next_round_ == plan_.rounds.size()) return false;
+  const Round& round = plan_.rounds[next_round_];
+  if (round.relayed.empty()) return true;
+  const auto is_awaited = [&](const Lane& lane) {
+    return lane.step != Step::done &&
+           lane.round < (lane.is_local ? plan_.local_rounds.data() + round.local_rounds_awaited
+                                       : plan_.rounds.data() + round.rounds_awaited);
+  };
+  return direct_reads_are_done_ && next_local_round_ >= round.local_rounds_awaited &&
+         std::ranges::none_of(lanes_, is_awaited);
 }
 
 bool Engine::advance_lanes() {
@@ -124,7 +141,7 @@ bool Engine::advance_lanes() {
     while (lane.step != Step::done && advance(lane, may_exchange)) advanced = true;
     may_exchange &= lane.is_local || lane.step >= Step::exchanging;
   }
-  while (has_rounds_left() && any_lane_at(Step::done)) {
+  while (can_take_round() && any_lane_at(Step::done)) {
     const auto idle = std::ranges::find(lanes_, Step::done, &Lane::step);
     std::rotate(idle, idle + 1, lanes_.end());
     advanced |= advance(lanes_.back(), false);
@@ -140,7 +157,9 @@ bool Engine::advance(Lane& lane, bool may_exchange) {
       enter(lane, Step::reading, start_reading(lane));
       break;
     case Step::reading:
-      if (parts_.resident != nullptr) {
+      if (!lane.round->relayed.empty()) {
+        enter(lane, Step::uploading, start_packing(lane));
+      } else if (parts_.resident != nullptr) {
         enter(lane, Step::uploading, start_gathering(lane));
       } else {
         enter(lane, Step::uploading, parts_.device.is_host() ? nullptr : start_upload(lane));
@@ -167,8 +186,7 @@ bool Engine::advance(Lane& lane, bool may_exchange) {
 void Engine::take_round(Lane& lane) {
   const auto exchanging = std::ranges::count_if(
       lanes_, [](const Lane& each) { return each.step != Step::done && !each.is_local; });
-  const bool exchange_is_due = next_round_ < plan_.rounds.size() &&
-                               2 * exchanging < std::ssize(lanes_) &&
+  const bool exchange_is_due = next_round_may_start() && 2 * exchanging < std::ssize(lanes_) &&
                                parts_.transport->own_work().empty();
   lane.is_local = next_local_round_ < plan_.local_rounds.size() && !exchange_is_due;
   lane.round =
@@ -236,6 +254,16 @@ PendingPtr Engine::start_upload(const Lane& lane) {
   return lane.copier->run(lane.landing.value().uploads(lane.inbox, lane.pinned), std::move(copies));
 }
 
+PendingPtr Engine::start_packing(const Lane& lane) {
+  std::vector<Copy> copies;
+  for (const Receipt& part : lane.round->relayed) {
+    if (lands_directly(part)) continue;
+    copies.push_back(
+        {targets_[part.slot].memory.narrowed(part.view.box), {lane.outbox, part.view}});
+  }
+  return copies.empty() ? nullptr : lane.copier->run({}, std::move(copies));
+}
+
 bool Engine::lands_directly(const Receipt& receipt) const {
   const View& whole = targets_[receipt.slot].memory.view;
   return receipt.sole_of && whole.dtype == receipt.view.dtype &&
@@ -250,12 +278,15 @@ PendingPtr Engine::start_exchange(const Lane& lane) {
     });
   };
   std::vector<Message> receives = messages(lane.round->receives, lane.inbox);
-  for (const Receipt& receipt : lane.round->receipts) {
-    if (!receipt.sole_of || !lands_directly(receipt)) continue;
-    receives[*receipt.sole_of].data =
-        targets_[receipt.slot].memory.narrowed(receipt.view.box).data();
-  }
   std::vector<Message> sends = messages(lane.round->sends, lane.outbox);
+  const auto skip_staging = [&](std::span<const Receipt> parts, std::vector<Message>& list) {
+    for (const Receipt& part : parts) {
+      if (lands_directly(part))
+        list[part.sole_of.value()].data = targets_[part.slot].memory.narrowed(part.view.box).data();
+    }
+  };
+  skip_staging(lane.round->receipts, receives);
+  skip_staging(lane.round->relayed, sends);
   for (Message& send : sends) {
     if (const auto lent = lane.lent.find(send.data - lane.outbox); lent != lane.lent.end())
       send.data = lent->second;

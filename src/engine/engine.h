@@ -69,7 +69,8 @@ class Engine {
   };
 
   void allocate_staging();
-  bool has_rounds_left() const;
+  bool can_take_round() const;
+  bool next_round_may_start() const;
   bool advance_lanes();
   bool advance(Lane& lane, bool may_exchange);
   void enter(Lane& lane, Step step, PendingPtr pending);
@@ -80,6 +81,7 @@ class Engine {
   PendingPtr start_gathering(Lane& lane);
   PendingPtr start_landing(Lane& lane);
   PendingPtr start_upload(const Lane& lane);
+  PendingPtr start_packing(const Lane& lane);
   PendingPtr start_exchange(const Lane& lane);
   PendingPtr start_placing(const Lane& lane);
   bool lands_directly(const Receipt& receipt) const;
@@ -97,6 +99,7 @@ class Engine {
   std::deque<Lane> lanes_;  ///< Those in use come first, in the order of their rounds.
   std::size_t next_local_round_ = 0;
   std::size_t next_round_ = 0;
+  bool direct_reads_are_done_ = false;
   std::atomic<int64_t> bytes_read_ = 0;
 };
 

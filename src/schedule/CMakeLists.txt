@@ -1,2 +1,3 @@
 add_sources(tpload_core
-  chunks.cpp exchange_gain.cpp plan.cpp reader_choice.cpp request.cpp rounds.cpp)
+  chunks.cpp dealer.cpp exchange_gain.cpp plan.cpp portions.cpp reader_choice.cpp relay.cpp
+  request.cpp rounds.cpp)

@@ -1,19 +1,18 @@
 #pragma once
 
-#include <functional>
+#include <utility>
 
-#include "schedule/request.h"
+#include "schedule/portions.h"
 
 namespace tpload {
 
 /// Regions start at multiples of this in staging, as NCCL's wide copies need.
 inline constexpr int64_t kStagingAlignment = 16;
 
-/// The part of a chunk that lies in one share.
-struct Region {
-  const Share* share = nullptr;
-  Box box;
-};
+/// The offset of the next `bytes` in a box of staging.
+inline int64_t take_room(int64_t& filled, int64_t bytes) {
+  return std::exchange(filled, filled + round_up(bytes, kStagingAlignment));
+}
 
 /// Stored elements that one rank reads in one go. Aligned, its regions take at most twice the
 /// budget's `chunk`.
@@ -32,10 +31,6 @@ struct Chunk {
 };
 
 using ChunkVisitor = std::function<void(const Chunk&)>;
-
-/// Cuts all that anyone wants into chunks, and gives each one reader. Every rank visits the same
-/// chunks in the same order.
-void for_each_dealt_chunk(const PlanRequest& request, const ChunkVisitor& visit);
 
 /// Cuts what one rank holds into chunks that it reads itself.
 void for_each_own_chunk(const PlanRequest& request, int rank, const ChunkVisitor& visit);

@@ -28,6 +28,7 @@ bool exchange_repays_nccl_start(const PlanRequest& request) {
   double stall = kNcclStartSeconds;
   double saved = 0;
   for (const Demand& demand : request.demands) {
+    if (saved > stall) break;
     for (const Piece& piece : demand.pieces) {
       const FileTraits& file = request.files[piece.file];
       const double rate =

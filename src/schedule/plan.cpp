@@ -1,7 +1,7 @@
 #include "schedule/plan.h"
 
-#include <utility>
-
+#include "schedule/dealer.h"
+#include "schedule/relay.h"
 #include "schedule/rounds.h"
 
 namespace tpload {
@@ -21,7 +21,7 @@ struct RoundDraft {
   std::map<std::pair<int, Pack>, std::vector<std::size_t>> packs_in;
 };
 
-/// Writes down one rank's part of all the chunks.
+/// Writes down one rank's part of its team's chunks.
 class PlanWriter {
  public:
   PlanWriter(const PlanRequest& request, int rank)
@@ -41,6 +41,8 @@ class PlanWriter {
       add_read(chunk, plan_.direct_reads);
     }
   }
+
+  std::size_t local_rounds() const { return plan_.local_rounds.size(); }
 
   Plan finish() {
     plan_.rounds.reserve(drafts_.size());
@@ -84,13 +86,14 @@ class PlanWriter {
       local_parts_ = std::ssize(chunk.regions);
     }
     add_read(chunk, rounds.back().reads).landing =
-        take(rounds.back().landing_bytes, chunk.view.bytes());
+        take_room(rounds.back().landing_bytes, chunk.view.bytes());
   }
 
   void add_staged_read(const Chunk& chunk, RoundDraft& draft) {
     Round& round = draft.round;
     Read& read = add_read(chunk, round.reads);
-    if (request_.stage_everything) read.landing = take(round.landing_bytes, chunk.view.bytes());
+    if (request_.stage_everything)
+      read.landing = take_room(round.landing_bytes, chunk.view.bytes());
     for (std::size_t i = 0; i < chunk.regions.size(); ++i) {
       const Region& region = chunk.regions[i];
       const Route route = route_of(request_, chunk, region);
@@ -98,7 +101,7 @@ class PlanWriter {
       if (route.pack) {
         draft.packs_out[*route.pack].push_back({round.reads.size() - 1, i});
       } else if (route.receivers > 0) {
-        const int64_t offset = take(round.outbox_bytes, chunk.bytes(region));
+        const int64_t offset = take_room(round.outbox_bytes, chunk.bytes(region));
         read.deliveries[i].outbox_offset = offset;
         request_.demands[chunk.slot].for_each_seat(mesh_, *region.share, [&](int seat) {
           send_to_seat(seat, offset, chunk.bytes(region), round);
@@ -108,7 +111,9 @@ class PlanWriter {
   }
 
   void send_to_seat(int seat, int64_t offset, int64_t bytes, Round& round) const {
-    for (int peer = seat; peer < mesh_.size(); peer += mesh_.seats()) {
+    const int team_size = request_.team().size();
+    const int first = request_.team_of(rank_) * team_size;
+    for (int peer = first + seat; peer < first + team_size; peer += mesh_.seats()) {
       if (peer != rank_) round.sends.push_back({peer, offset, bytes});
     }
   }
@@ -123,7 +128,7 @@ class PlanWriter {
       if (const std::optional<Pack> pack = route_of(request_, chunk, region).pack) {
         draft.packs_in[{chunk.reader, *pack}].push_back(round.receipts.size());
       } else {
-        receipt.view.offset = take(round.inbox_bytes, chunk.bytes(region));
+        receipt.view.offset = take_room(round.inbox_bytes, chunk.bytes(region));
         receipt.sole_of = round.receives.size();
         round.receives.push_back({chunk.reader, receipt.view.offset, chunk.bytes(region)});
       }
@@ -139,7 +144,7 @@ class PlanWriter {
       for (const auto& [read, index] : parts) {
         Delivery& delivery = round.reads[read].deliveries[index];
         const int64_t bytes = delivery.box.elements() * width(round.reads[read].view.dtype);
-        pack.end = delivery.outbox_offset.emplace(take(round.outbox_bytes, bytes)) + bytes;
+        pack.end = delivery.outbox_offset.emplace(take_room(round.outbox_bytes, bytes)) + bytes;
       }
       for (int i = 0; i < seats.count; ++i)
         send_to_seat(seats.first + i, pack.begin, pack.size(), round);
@@ -148,16 +153,11 @@ class PlanWriter {
       Range pack{round.inbox_bytes, round.inbox_bytes};
       for (const std::size_t index : parts) {
         View& view = round.receipts[index].view;
-        view.offset = take(round.inbox_bytes, view.bytes());
+        view.offset = take_room(round.inbox_bytes, view.bytes());
         pack.end = view.offset + view.bytes();
       }
       round.receives.push_back({origin.first, pack.begin, pack.size()});
     }
-  }
-
-  /// The offset of the next `bytes` in a box.
-  static int64_t take(int64_t& filled, int64_t bytes) {
-    return std::exchange(filled, filled + round_up(bytes, kStagingAlignment));
   }
 
   const PlanRequest& request_;
@@ -174,12 +174,22 @@ class PlanWriter {
 Plan make_plan(const PlanRequest& request, int rank) {
   PlanWriter writer(request, rank);
   const ChunkVisitor add = [&](const Chunk& chunk) { writer.add(chunk); };
-  if (request.exchange) {
-    for_each_dealt_chunk(request, add);
-  } else {
+  if (!request.exchange) {
     for_each_own_chunk(request, rank, add);
+    return writer.finish();
   }
-  return writer.finish();
+  Dealer dealer(request, add);
+  Relay relay(request, rank);
+  bool any_relayed = false;
+  for_each_portion(request, [&](const Portion& portion) {
+    if (portion.team == request.team_of(rank)) dealer.deal(portion);
+    relay.add(portion, writer.local_rounds());
+    any_relayed = request.teams() > 1;
+  });
+  Plan plan = writer.finish();
+  relay.finish(plan);
+  plan.job_exchanges |= any_relayed;
+  return plan;
 }
 
 int64_t job_bytes_to_read(const PlanRequest& request) {

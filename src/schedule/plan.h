@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/short_list.h"
 #include "schedule/request.h"
 
 namespace tpload {
@@ -15,7 +16,7 @@ struct Read {
   int slot = 0;
   const Piece* piece = nullptr;  ///< Borrowed from the request.
   View view;                     ///< A part of it.
-  std::vector<Delivery> deliveries;
+  ShortList<Delivery> deliveries;
 
   /// On a GPU: where all of it is uploaded, row-major, before its parts are delivered.
   int64_t landing = 0;
@@ -37,8 +38,8 @@ struct Receipt {
   std::optional<std::size_t> sole_of;
 };
 
-/// Reads that fill an outbox, and one exchange. Two ranks list their messages to each other in the
-/// same order, in rounds of the same number.
+/// Reads or relayed parts that fill an outbox, and one exchange. Two ranks list their messages to
+/// each other in the same order, in rounds of the same number.
 struct Round {
   int64_t number = 0;
   std::vector<Read> reads;
@@ -48,6 +49,15 @@ struct Round {
   int64_t landing_bytes = 0;
   int64_t outbox_bytes = 0;
   int64_t inbox_bytes = 0;
+
+  /// Parts of the rank's own tensors to send on. Their `view` is in the outbox, and their `sole_of`
+  /// is a send. They are borrowed from the plan.
+  std::span<const Receipt> relayed;
+
+  /// Those are in place after the direct reads, and so many of the plan's first rounds of each
+  /// kind.
+  std::size_t rounds_awaited = 0;
+  std::size_t local_rounds_awaited = 0;
 };
 
 struct Padding {
@@ -57,10 +67,17 @@ struct Padding {
 
 /// One rank's part of a load. It writes each element of each of the rank's tensors exactly once.
 struct Plan {
+  Plan() = default;
+  Plan(Plan&&) = default;
+  Plan& operator=(Plan&&) = default;
+
   std::vector<Read> direct_reads;   ///< These need no staging, and may run at any time.
   std::vector<Round> local_rounds;  ///< The same for a GPU: rounds that have only reads.
   std::vector<Round> rounds;        ///< In order of number.
   std::vector<Padding> padding;
+
+  /// What the rank relays of its own team's reads. All else that it relays is a round's receipts.
+  std::vector<std::vector<Receipt>> own_parcels;
 
   int64_t bytes_read = 0;
   int64_t bytes_sent = 0;
@@ -70,7 +87,7 @@ struct Plan {
 };
 
 /// No I/O and no communication. Its cost grows with the model, and at most in proportion to the
-/// number of ranks.
+/// size of a team.
 Plan make_plan(const PlanRequest& request, int rank);
 
 /// What all ranks read together.

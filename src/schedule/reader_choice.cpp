@@ -5,14 +5,14 @@
 namespace tpload {
 
 ReaderChoice::ReaderChoice(const PlanRequest& request)
-    : request_(request), mesh_(request.mesh), seat_load_(mesh_.seats()) {
+    : request_(request), mesh_(request.team()), seat_load_(mesh_.seats()) {
   constexpr int64_t kLeastTurnsEach = 16;
   int64_t bytes = 0;
   for (const Demand& demand : request.demands) {
     for (const Piece& piece : demand.pieces) bytes += piece.view.bytes();
   }
   longest_turn_ =
-      std::clamp<int64_t>(bytes / (kLeastTurnsEach * mesh_.size()), 1, request.budget.chunk);
+      std::clamp<int64_t>(bytes / (kLeastTurnsEach * request.mesh.size()), 1, request.budget.chunk);
 }
 
 int ReaderChoice::choose(const Chunk& chunk) {
@@ -54,6 +54,7 @@ int ReaderChoice::next_reader(const Chunk& chunk) {
 
 /// Ranks that are equally fit take turns, by the bytes that they have read together.
 int64_t ReaderChoice::whose_turn(const Chunk& chunk, int64_t load, int64_t ranks) const {
+  if (ranks == 1) return 0;
   const int64_t middle = load + std::max(chunk.view.bytes(), longest_turn_) / 2;
   return middle / request_.budget.chunk % ranks;
 }
@@ -73,7 +74,9 @@ int ReaderChoice::least_loaded_seat(const Chunk& chunk, const Eligible& eligible
 /// A sum needs a rank that sees the files of all its terms. If none does, the load says so later.
 const ReaderChoice::Readers& ReaderChoice::readers_of(const Piece& piece) {
   files_sought_.clear();
-  piece.for_each_file([&](int file) { files_sought_.push_back(file); });
+  piece.for_each_file([&](int file) {
+    if (!request_.files[file].readers.empty()) files_sought_.push_back(file);
+  });
   const auto [known, is_new] = readers_.try_emplace(files_sought_);
   Readers& readers = known->second;
   if (!is_new) return readers;

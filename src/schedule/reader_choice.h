@@ -11,7 +11,8 @@ class ReaderChoice {
  public:
   explicit ReaderChoice(const PlanRequest& request);
 
-  /// Ranks agree only if they ask about the same chunks in the same order.
+  /// Counts from the team's first rank. Ranks agree only if they ask about the same chunks in the
+  /// same order.
   int choose(const Chunk& chunk);
 
  private:
@@ -36,12 +37,12 @@ class ReaderChoice {
   const Readers& readers_of(const Piece& piece);
 
   const PlanRequest& request_;
-  const Mesh& mesh_;
+  Mesh mesh_;  ///< Of one team.
   int64_t longest_turn_ = 0;
   Turn turn_;
   std::vector<int64_t> seat_load_;
   int64_t outsiders_load_ = 0;  ///< What is read for holders that cannot see the file.
-  std::map<std::vector<int>, Readers> readers_;  ///< By the files of a piece.
+  std::map<std::vector<int>, Readers> readers_;  ///< By those files of a piece that not all see.
   std::vector<int> files_sought_;                ///< Kept, so that a look-up allocates nothing.
 };
 

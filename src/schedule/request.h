@@ -9,11 +9,12 @@
 
 namespace tpload {
 
-/// One tensor to bring in: where its boxes lie, and who wants which. It borrows all three.
+/// One tensor to bring in: where its boxes lie, and who wants which. It borrows its lists.
 struct Demand {
   std::span<const Piece> pieces;
   const Slicing* slicing = nullptr;
   std::span<const int> stages;
+  DType dtype = DType::uint8;  ///< As the ranks hold it, and as replicas relay it.
 
   bool in_stage_of(const Mesh& mesh, int rank) const {
     return std::ranges::binary_search(stages, mesh.stage_of(rank));
@@ -72,7 +73,9 @@ struct StagingBudget {
   /// Up to this size, a message of its own costs a part more than a second copy does.
   int64_t largest_packed = 128 * kKiB;
 
-  static StagingBudget divide(int64_t staging, int replicas, bool on_host, bool remote = false);
+  /// `replicas` are those of one team.
+  static StagingBudget divide(int64_t staging, int replicas, bool on_host,
+                              std::span<const FileTraits> files = {});
 };
 
 /// All that a plan depends on. Equal requests give plans that fit together.
@@ -87,6 +90,18 @@ struct PlanRequest {
 
   /// True for a GPU, where even a rank's own weights pass through its staging; and for a transfer.
   bool stage_everything = false;
+
+  /// A team is the ranks that send each other what they read. Without a relay, it is the whole job.
+  /// With one, each replica is a team that reads a part of the model, and passes that to the
+  /// others.
+  bool relays = false;
+
+  Mesh team() const { return {mesh.tp, mesh.pp, relays ? 1 : mesh.dp}; }
+  int teams() const { return relays ? mesh.dp : 1; }
+  int team_of(int rank) const { return rank / team().size(); }
 };
+
+/// Whether a job has so many replicas that they should relay, and all of them can read.
+bool should_relay(const Mesh& mesh, std::span<const FileTraits> files);
 
 }  // namespace tpload

@@ -3,16 +3,10 @@
 #include <utility>
 
 namespace tpload {
-namespace {
-
-/// Bounds the requests that a transport has open.
-constexpr int64_t kMostMessagesInRound = 1024;
-
-}  // namespace
 
 Route route_of(const PlanRequest& request, const Chunk& chunk, const Region& region) {
   if (!request.exchange) return {};
-  const Mesh& mesh = request.mesh;
+  const Mesh mesh = request.team();
   const Demand& demand = request.demands[chunk.slot];
   const auto& holders = region.share->holders;
   const int64_t seats = std::ssize(demand.stages) * std::ssize(holders);
@@ -50,7 +44,7 @@ void RoundKeeper::Cursor::add(int64_t to_round, const Charge& charge) {
 
 RoundKeeper::RoundKeeper(const PlanRequest& request)
     : request_(request),
-      outboxes_(request.mesh.size()),
+      outboxes_(request.team().size()),
       inboxes_(request.mesh.seats()),
       inbox_charges_(request.mesh.seats()) {}
 
@@ -73,10 +67,11 @@ std::optional<int64_t> RoundKeeper::reserve(const Chunk& chunk) {
   }
 
   const int64_t capacity = request_.budget.box;
-  int64_t number = outboxes_[chunk.reader].first_round_with_room(outbox, capacity);
+  Cursor& readers_outbox = outboxes_[chunk.reader % outboxes_.size()];
+  int64_t number = readers_outbox.first_round_with_room(outbox, capacity);
   for (const int seat : charged_seats_)
     number = std::max(number, inboxes_[seat].first_round_with_room(inbox_charges_[seat], capacity));
-  outboxes_[chunk.reader].add(number, outbox);
+  readers_outbox.add(number, outbox);
   for (const int seat : charged_seats_)
     inboxes_[seat].add(number, std::exchange(inbox_charges_[seat], {}));
   charged_seats_.clear();
@@ -85,9 +80,9 @@ std::optional<int64_t> RoundKeeper::reserve(const Chunk& chunk) {
 
 void RoundKeeper::charge_inboxes(const Chunk& chunk, const Region& region, const Charge& charge) {
   any_exchange_ = true;
-  const Mesh& mesh = request_.mesh;
+  const Mesh mesh = request_.team();
   request_.demands[chunk.slot].for_each_seat(mesh, *region.share, [&](int seat) {
-    if (mesh.dp == 1 && seat == chunk.reader) return;
+    if (mesh.dp == 1 && seat == mesh.seat_of(chunk.reader)) return;
     Charge& total = inbox_charges_[seat];
     if (total.bytes == 0) charged_seats_.push_back(seat);
     total.add(charge);

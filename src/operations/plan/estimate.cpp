@@ -32,25 +32,30 @@ std::optional<double> take_factor(std::string_view& text, const Factors& factors
   return std::nullopt;
 }
 
-std::array<int64_t, kResources> bytes_by_resource(const Traffic& traffic) {
+std::array<int64_t, kResources> bytes_by_resource(const std::vector<NodeTraffic>& nodes,
+                                                  int64_t most_uploaded = 0) {
   int64_t node_read = 0;
   int64_t total_read = 0;
   int64_t link = 0;
-  for (const auto& [read, sent, received] : traffic.nodes) {
+  for (const auto& [read, sent, received] : nodes) {
     node_read = std::max(node_read, read);
     total_read += read;
     link = std::max({link, sent, received});
   }
-  return {node_read, total_read, link, traffic.most_uploaded};
+  return {node_read, total_read, link, most_uploaded};
 }
 
-void add_traffic(const Traffic& pass, std::vector<NodeTraffic>& nodes) {
-  nodes.resize(pass.nodes.size());
-  for (std::size_t node = 0; node < nodes.size(); ++node) {
-    nodes[node].read += pass.nodes[node].read;
-    nodes[node].sent += pass.nodes[node].sent;
-    nodes[node].received += pass.nodes[node].received;
+double longest_time(const std::array<int64_t, kResources>& bytes, const Rates& rates) {
+  double longest = 0;
+  for (std::size_t i = 0; i < kResources; ++i) {
+    if (rates[i]) longest = std::max(longest, static_cast<double>(bytes[i]) / *rates[i]);
   }
+  return longest;
+}
+
+void add_time_of(const std::vector<NodeTraffic>& nodes, const Rates& rates,
+                 std::optional<double>& seconds) {
+  if (!nodes.empty()) seconds = seconds.value_or(0) + longest_time(bytes_by_resource(nodes), rates);
 }
 
 }  // namespace
@@ -92,14 +97,12 @@ Estimate estimate_load(const std::vector<Traffic>& passes, const Rates& rates) {
   }
   double seconds = 0;
   for (const Traffic& pass : passes) {
-    const std::array<int64_t, kResources> bytes = bytes_by_resource(pass);
-    double longest = 0;
-    for (std::size_t i = 0; i < kResources; ++i) {
-      estimate.limits[i].bytes += bytes[i];
-      if (rates[i]) longest = std::max(longest, static_cast<double>(bytes[i]) / *rates[i]);
-    }
-    seconds += longest;
-    add_traffic(pass, estimate.nodes);
+    const auto bytes = bytes_by_resource(pass.nodes, pass.most_uploaded);
+    for (std::size_t i = 0; i < kResources; ++i) estimate.limits[i].bytes += bytes[i];
+    seconds += longest_time(bytes, rates);
+    add_time_of(pass.exchanged, rates, estimate.exchange_seconds);
+    add_time_of(pass.relayed, rates, estimate.relay_seconds);
+    add_traffic(pass.nodes, estimate.nodes);
   }
   if (seconds > 0) {
     estimate.seconds = seconds;

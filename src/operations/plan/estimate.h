@@ -39,6 +39,11 @@ struct Estimate {
   std::optional<double> seconds;
   std::optional<Resource> bottleneck;
 
+  /// The least time for what cannot start before the ranks are connected: a team's exchange, with
+  /// the reads that feed it; and then the relay. Each is empty if the load has none.
+  std::optional<double> exchange_seconds;
+  std::optional<double> relay_seconds;
+
   std::array<Limit, kResources> limits;
   std::vector<NodeTraffic> nodes;
 };

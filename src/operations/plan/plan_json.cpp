@@ -30,6 +30,8 @@ Json estimate_json(const Estimate& estimate) {
   }
   return {{"seconds", or_null(estimate.seconds)},
           {"bottleneck", estimate.bottleneck ? Json(resource_name(*estimate.bottleneck)) : Json()},
+          {"exchange_seconds", or_null(estimate.exchange_seconds)},
+          {"relay_seconds", or_null(estimate.relay_seconds)},
           {"limits", std::move(limits)},
           {"nodes", std::move(nodes)}};
 }

@@ -2,7 +2,8 @@
 
 #include <map>
 
-#include "schedule/chunks.h"
+#include "schedule/dealer.h"
+#include "schedule/rounds.h"
 
 namespace tpload {
 namespace {
@@ -23,33 +24,97 @@ int64_t staged_bytes(const Chunk& chunk) {
   return bytes;
 }
 
-/// A reader sends every other holder its own copy. A node receives all that its ranks hold, less
-/// what they get from each other.
-void follow_exchange(const PlanRequest& request, int ranks_per_node, Traffic& traffic) {
-  const Mesh& mesh = request.mesh;
-  std::vector<int64_t> held_by_seat(mesh.seats());
-  std::vector<int64_t> uploaded(mesh.size());
-  for_each_dealt_chunk(request, [&](const Chunk& chunk) {
-    const Range neighbours = ranks_on(chunk.reader / ranks_per_node, ranks_per_node, mesh);
-    NodeTraffic& node = traffic.nodes[chunk.reader / ranks_per_node];
+class ExchangeFollower {
+ public:
+  ExchangeFollower(const PlanRequest& request, int ranks_per_node, Traffic& traffic)
+      : request_(request),
+        mesh_(request.mesh),
+        ranks_per_node_(ranks_per_node),
+        traffic_(traffic),
+        uploaded_(mesh_.size()),
+        intakes_(static_cast<std::size_t>(request.teams()) * mesh_.seats()) {}
+
+  void follow() {
+    Dealer dealer(request_, [&](const Chunk& chunk) { add(chunk); });
+    for_each_portion(request_, [&](const Portion& portion) { dealer.deal(portion); });
+    for (int rank = 0; rank < mesh_.size() && !traffic_.exchanged.empty(); ++rank)
+      traffic_.exchanged[rank / ranks_per_node_].received += intake_of(rank).exchanged;
+    if (request_.teams() > 1) follow_relay();
+    add_traffic(traffic_.exchanged, traffic_.nodes);
+    add_traffic(traffic_.relayed, traffic_.nodes);
+    traffic_.most_uploaded = std::ranges::max(uploaded_);
+  }
+
+ private:
+  /// The bytes that a seat gets of what its team reads.
+  struct Intake {
+    int64_t exchanged = 0;  ///< Of the chunks that are sent to anyone, as they are stored.
+    int64_t held = 0;       ///< Of all chunks, after any cast.
+  };
+
+  Intake& intake_of(int team, int seat) { return intakes_[mesh_.rank(team, seat)]; }
+  Intake& intake_of(int rank) { return intake_of(request_.team_of(rank), mesh_.seat_of(rank)); }
+
+  void add(const Chunk& chunk) {
+    traffic_.read_by_rank[chunk.reader] += chunk.bytes_read();
+    uploaded_[chunk.reader] += staged_bytes(chunk);
+    const Demand& demand = request_.demands[chunk.slot];
+    const int team = request_.team_of(chunk.reader);
+    for (const Region& region : chunk.regions) {
+      const int64_t bytes = region.box.elements() * width(demand.dtype);
+      demand.for_each_seat(mesh_, *region.share,
+                           [&](int seat) { intake_of(team, seat).held += bytes; });
+    }
+    const auto is_sent = [&](const Region& region) {
+      return route_of(request_, chunk, region).receivers > 0;
+    };
+    if (std::ranges::any_of(chunk.regions, is_sent)) return add_exchanged(chunk, team);
+    traffic_.nodes[chunk.reader / ranks_per_node_].read += chunk.bytes_read();
+  }
+
+  /// A reader sends each of its team's other holders a copy. A node receives all that its ranks
+  /// hold, less what they get from each other.
+  void add_exchanged(const Chunk& chunk, int team) {
+    const Range on_node = ranks_on(chunk.reader / ranks_per_node_, ranks_per_node_, mesh_);
+    const int64_t team_size = request_.team().size();
+    const Range neighbours{std::max(on_node.begin, team * team_size),
+                           std::min(on_node.end, (team + 1) * team_size)};
+    traffic_.exchanged.resize(traffic_.nodes.size());
+    NodeTraffic& node = traffic_.exchanged[chunk.reader / ranks_per_node_];
     node.read += chunk.bytes_read();
-    traffic.read_by_rank[chunk.reader] += chunk.bytes_read();
-    uploaded[chunk.reader] += staged_bytes(chunk);
     for (const Region& region : chunk.regions) {
       const int64_t bytes = chunk.bytes(region);
-      request.demands[chunk.slot].for_each_seat(mesh, *region.share, [&](int seat) {
-        const int64_t nearby = replicas_among(neighbours, seat, mesh);
-        held_by_seat[seat] += bytes;
-        node.sent += bytes * (mesh.dp - nearby);
+      request_.demands[chunk.slot].for_each_seat(mesh_, *region.share, [&](int seat) {
+        const int64_t nearby = replicas_among(neighbours, seat, mesh_);
+        intake_of(team, seat).exchanged += bytes;
+        node.sent += bytes * (request_.team().dp - nearby);
         node.received -= bytes * nearby;
       });
     }
-  });
-  for (int rank = 0; rank < mesh.size(); ++rank) {
-    traffic.nodes[rank / ranks_per_node].received += held_by_seat[mesh.seat_of(rank)];
   }
-  traffic.most_uploaded = std::ranges::max(uploaded);
-}
+
+  /// A rank sends the next replica all that it holds, except what that one's team has read.
+  void follow_relay() {
+    std::vector<int64_t> held_by_seat(mesh_.seats());
+    for (int rank = 0; rank < mesh_.size(); ++rank)
+      held_by_seat[mesh_.seat_of(rank)] += intake_of(rank).held;
+    traffic_.relayed.resize(traffic_.nodes.size());
+    for (int rank = 0; rank < mesh_.size(); ++rank) {
+      const int next = (rank + mesh_.seats()) % mesh_.size();
+      if (next / ranks_per_node_ == rank / ranks_per_node_) continue;
+      const int64_t bytes = held_by_seat[mesh_.seat_of(rank)] - intake_of(next).held;
+      traffic_.relayed[rank / ranks_per_node_].sent += bytes;
+      traffic_.relayed[next / ranks_per_node_].received += bytes;
+    }
+  }
+
+  const PlanRequest& request_;
+  const Mesh& mesh_;
+  int ranks_per_node_;
+  Traffic& traffic_;
+  std::vector<int64_t> uploaded_;  ///< By rank.
+  std::vector<Intake> intakes_;    ///< By team, and then by seat.
+};
 
 int64_t bytes_stored(const Piece& piece, int64_t bytes_of_view) {
   return bytes_of_view / width(piece.view.dtype) * piece.stored_width();
@@ -114,12 +179,21 @@ void follow_own_reads(const PlanRequest& request, int ranks_per_node, Io io, Tra
 
 }  // namespace
 
+void add_traffic(const std::vector<NodeTraffic>& more, std::vector<NodeTraffic>& sum) {
+  sum.resize(std::max(sum.size(), more.size()));
+  for (std::size_t node = 0; node < more.size(); ++node) {
+    sum[node].read += more[node].read;
+    sum[node].sent += more[node].sent;
+    sum[node].received += more[node].received;
+  }
+}
+
 Traffic follow_traffic(const PlanRequest& request, int ranks_per_node, Io io) {
   const int ranks = request.mesh.size();
   Traffic traffic{.read_by_rank = std::vector<int64_t>(ranks),
                   .nodes = std::vector<NodeTraffic>(ceil_div(ranks, ranks_per_node))};
   if (request.exchange) {
-    follow_exchange(request, ranks_per_node, traffic);
+    ExchangeFollower(request, ranks_per_node, traffic).follow();
   } else {
     follow_own_reads(request, ranks_per_node, io, traffic);
   }

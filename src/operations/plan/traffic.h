@@ -13,11 +13,19 @@ struct NodeTraffic {
   int64_t received = 0;
 };
 
+/// Node by node. `sum` grows to the length of `more`.
+void add_traffic(const std::vector<NodeTraffic>& more, std::vector<NodeTraffic>& sum);
+
 /// What all the ranks of a job move to carry out one request.
 struct Traffic {
   std::vector<int64_t> read_by_rank;  ///< As a load reports it.
   int64_t most_uploaded = 0;          ///< By one rank to its GPU.
   std::vector<NodeTraffic> nodes;
+
+  /// Two parts of `nodes`, each empty if there is none: the chunks that a team's ranks send each
+  /// other, from their reading on; and what replicas relay after that.
+  std::vector<NodeTraffic> exchanged;
+  std::vector<NodeTraffic> relayed;
 };
 
 /// Follows the chunks that a load would deal. Ranks fill the nodes in order. Its cost grows with

@@ -98,7 +98,7 @@ const MemoryFile* Mover::prepare_own_tensors(int gpu) {
 
 void Mover::start_readers(bool all_cached) {
   const bool remote = std::ranges::any_of(traits_, &FileTraits::remote);
-  const StagingBudget budget = StagingBudget::divide(settings_.staging, 1, true, remote);
+  const StagingBudget budget = StagingBudget::divide(settings_.staging, 1, true, traits_);
   int64_t bounce = budget.bounce;
   if (settings_.merges_adapters) factor_bytes_ = bounce / 2;
   bounce -= factor_bytes_;

@@ -6,13 +6,14 @@ PlanRequest blank_request(const MoveSettings& settings, const Mesh& mesh,
                           std::vector<FileTraits> files, bool on_host) {
   // Otherwise ranks would each read their narrow parts of cached files, whatever the option says.
   for (FileTraits& file : files) file.cached &= settings.exchange == Exchange::automatic;
-  const bool remote = std::ranges::any_of(files, &FileTraits::remote);
-  const bool in_memory = std::ranges::any_of(files, &FileTraits::in_memory);
-  return {.mesh = mesh,
-          .files = std::move(files),
-          .budget = StagingBudget::divide(settings.staging, mesh.dp, on_host, remote || in_memory),
-          .exchange = settings.exchange != Exchange::never,
-          .stage_everything = !on_host || in_memory};
+  PlanRequest request{
+      .mesh = mesh,
+      .exchange = settings.exchange != Exchange::never,
+      .stage_everything = !on_host || std::ranges::any_of(files, &FileTraits::in_memory),
+      .relays = should_relay(mesh, files)};
+  request.budget = StagingBudget::divide(settings.staging, request.team().dp, on_host, files);
+  request.files = std::move(files);
+  return request;
 }
 
 PlanRequest Pass::request(PlanRequest blank, const Checkpoint& checkpoint,
@@ -23,7 +24,7 @@ PlanRequest Pass::request(PlanRequest blank, const Checkpoint& checkpoint,
   for (const auto& [tensor, stages] : slots) {
     const PlacedTensor& placed = placement.tensors[tensor];
     blank.demands.push_back(
-        {checkpoint.tensors[placed.stored].pieces, placed.slicing.get(), stages});
+        {checkpoint.tensors[placed.stored].pieces, placed.slicing.get(), stages, placed.dtype});
   }
   return blank;
 }

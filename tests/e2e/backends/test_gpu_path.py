@@ -79,6 +79,19 @@ def test_many_small_tensors_are_cast_beside_an_exchange(load, folder, card):
     assert_ranks_hold(loaded.ranks, [{name: t.float() for name, t in tensors.items()}] * 2)
 
 
+@pytest.mark.parametrize(("tp", "staging"), [(1, "256MiB"), (2, "1MiB")])
+def test_many_replicas_relay_what_they_have_cast(load, folder, card, tp, staging):
+    model, replicas = Llama(head_dim=64, layers=2), 5
+    if not card.real_gpus:
+        gpus = ",".join(map(str, range(tp * replicas)))
+        card = devices.stand_in(TPLOAD_STAND_IN_GPUS=tp * replicas, CUDA_VISIBLE_DEVICES=gpus)
+    options = ("--dp", replicas, "--exchange", "always", "--dtype", "fp32", "--staging", staging)
+    loaded = load(write_hf(folder, model), *options, "--verify", ranks=tp * replicas, device=card)
+    expected = slices(model.hf_tensors(), model, tp, dtype=torch.float32)
+    assert_ranks_hold(loaded.ranks, expected * replicas)
+    assert loaded.report["bytes_read"] == byte_count(model.hf_tensors())
+
+
 def test_stand_in_default_staging_leaves_336_of_512_mib_to_nccl(folder):
     """The stand-in itself holds NCCL's buffers to that. The model fills every lane."""
     weights = 256 * MIB

@@ -46,6 +46,23 @@ def test_a_load_reads_and_sends_what_was_planned(tmp_path, folder, mesh, nodes_w
     assert any(rank["bytes_sent"] for rank in loaded)
 
 
+def test_many_replicas_relay_what_was_planned(tmp_path, folder):
+    write_hf(folder, Llama(head_dim=16, tied=True))
+    options = ["--tp", 2, "--dp", 5, "--io", "buffered", "--staging", "1MiB", "--dtype", "fp32"]
+    report = tmp_path / "report.json"
+    run("load", folder, "--device", "cpu", "--report", report, *options, ranks=10).succeeded()
+    found = estimate(folder, *options, "--ranks-per-node", 1)
+    keys = "bytes_read", "bytes_sent"
+    assert counts(found["nodes"], *keys) == counts(json.loads(report.read_text())["ranks"], *keys)
+
+
+def test_a_relay_crosses_each_link_once_for_all_of_a_nodes_replicas(folder):
+    options = ["--dp", 16, "--ranks-per-node", 8, "--link-rate", "1KB/s"]
+    found = estimate(write_hf(folder, MODEL), *options)
+    assert bytes_of(found)["link"] == TOTAL
+    assert (found["exchange_seconds"], found["relay_seconds"]) == (None, TOTAL / 1000)
+
+
 def test_io_cached_plans_the_shorter_runs_of_a_warm_load(tmp_path, folder):
     """The columns of down_proj lie in runs of 64 KiB."""
     write_hf(folder, Llama(heads=2, kv_heads=2, ffn_multiple=65536, layers=1))

@@ -139,6 +139,23 @@ TEST_F(ThreadedLoad, ReplicasShareDirectReads) {
   EXPECT_GT(expect_exact_load(4), 0);
 }
 
+TEST_F(ThreadedLoad, ManyReplicasRelayWhatTheyHaveCast) {
+  options.tp = 2;
+  options.dp = 5;
+  options.dtype = "fp32";
+  options.verify = true;
+  EXPECT_GT(expect_exact_load(10), 0);
+}
+
+TEST_F(ThreadedLoad, StagesOfManyReplicasRelayLargePartsFromTensorToTensor) {
+  options.tp = 1;
+  options.pp = 2;
+  options.dp = 5;
+  options.dtype = "bf16";
+  options.staging = 16 * kMiB;
+  EXPECT_GT(expect_exact_load(10), 0);
+}
+
 TEST_F(ThreadedLoad, StagesReadTheirOwnParts) {
   options.tp = 2;
   options.pp = 2;

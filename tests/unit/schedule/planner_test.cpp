@@ -3,10 +3,12 @@
 #include <deque>
 #include <map>
 #include <random>
+#include <set>
 
 #include "schedule/chunks.h"
 #include "schedule/exchange_gain.h"
 #include "schedule/plan.h"
+#include "schedule/relay.h"
 #include "schedule/rounds.h"
 
 // Plays all ranks' plans against each other. A stored byte's value is its place in the files, so
@@ -48,17 +50,20 @@ class RandomJob {
     request = {.mesh = mesh,
                .budget = {chunk, 3 * chunk, 0, between(0, 64)},
                .exchange = between(0, 3) > 0,
-               .stage_everything = between(0, 1) == 1};
+               .stage_everything = between(0, 1) == 1,
+               .relays = between(0, 1) == 1};
     for (int file = 0; file < kFiles; ++file) {
       request.files.push_back({int64_t{1} << between(0, 10)});
       request.files.back().cached = between(0, 2) == 0;
-      const int readers = request.exchange && between(0, 3) == 0 ? between(1, mesh.size()) : 0;
+      const int readers =
+          request.exchange && !request.relays && between(0, 3) == 0 ? between(1, mesh.size()) : 0;
       for (int rank = mesh.size() - readers; rank < mesh.size(); ++rank)
         request.files.back().readers.push_back(rank);
     }
     for (int i = 0; i < tensor_count; ++i) {
       RandomTensor& tensor = tensors.emplace_back(draw_tensor(mesh));
-      request.demands.push_back({tensor.pieces, &tensor.slicing, tensor.stages});
+      request.demands.push_back({tensor.pieces, &tensor.slicing, tensor.stages,
+                                 between(0, 1) == 0 ? DType::uint8 : DType::float64});
     }
   }
 
@@ -151,18 +156,22 @@ Values wanted_by(const RandomTensor& tensor, int tp, int tp_index) {
 class Simulation {
  public:
   explicit Simulation(const RandomJob& job)
-      : job_(job), mesh_(job.request.mesh), held_(mesh_.size()) {}
+      : job_(job), mesh_(job.request.mesh), held_(mesh_.size()), writers_(mesh_.size()) {}
 
   void run() {
     std::vector<Plan> plans;
     for (int rank = 0; rank < mesh_.size(); ++rank)
       send(rank, plans.emplace_back(make_plan(job_.request, rank)));
-    const bool exchanged = !in_flight_.empty();
+    for (int rank = 0; rank < mesh_.size(); ++rank) {
+      for (const Round& round : plans[rank].rounds) {
+        if (round.number < kFirstRelayRound) receive(rank, round, plans[rank]);
+      }
+    }
+    play_relay(plans);
     int64_t bytes_read = 0;
     for (int rank = 0; rank < mesh_.size(); ++rank) {
-      receive(rank, plans[rank]);
       expect_complete(rank);
-      EXPECT_EQ(plans[rank].job_exchanges, exchanged);
+      EXPECT_EQ(plans[rank].job_exchanges, exchanged_);
       bytes_read += plans[rank].bytes_read;
     }
     EXPECT_TRUE(in_flight_.empty()) << "a send has no receive";
@@ -182,6 +191,14 @@ class Simulation {
     Outbox parts;  ///< By their offsets in the message.
   };
 
+  /// Which part of a rank's plan writes an element.
+  struct Writer {
+    enum class Kind : std::uint8_t { direct_read, local_round, round };
+
+    Kind kind = Kind::direct_read;
+    std::size_t index = 0;
+  };
+
   static void put(Outbox& box, int64_t offset, const Values& values, int64_t bytes) {
     const auto next = box.lower_bound(offset);
     EXPECT_TRUE(next == box.end() || offset + bytes <= next->first);
@@ -196,10 +213,12 @@ class Simulation {
     ASSERT_TRUE(Box::whole(shape).contains(box));
     ASSERT_EQ(box.elements(), std::ssize(values));
     Values& tensor = held_[rank].try_emplace(slot, shape.product(), kUnwritten).first->second;
+    auto& writers = writers_[rank].try_emplace(slot, shape.product()).first->second;
     auto value = values.begin();
     bool rewritten = false;
     for_each_element(box, [&](int64_t row, int64_t column) {
       rewritten |= std::exchange(tensor[row * shape[1] + column], *value++) != kUnwritten;
+      writers[row * shape[1] + column] = writer_;
     });
     EXPECT_FALSE(rewritten);
   }
@@ -231,11 +250,14 @@ class Simulation {
 
   void send(int rank, const Plan& plan) {
     Outbox outbox;
+    writer_ = {};
     for (const Read& direct : plan.direct_reads) read(rank, direct, outbox);
     EXPECT_TRUE(job_.request.stage_everything ? plan.direct_reads.empty()
                                               : plan.local_rounds.empty());
     for (const Round& round : plan.local_rounds) {
       expect_landings_apart(round);
+      writer_ = {Writer::Kind::local_round,
+                 static_cast<std::size_t>(&round - plan.local_rounds.data())};
       for (const Read& own : round.reads) read(rank, own, outbox);
     }
     EXPECT_TRUE(outbox.empty());
@@ -248,16 +270,12 @@ class Simulation {
         }));
       }
       EXPECT_LE(std::max(round.outbox_bytes, round.inbox_bytes), job_.request.budget.box);
+      if (round.number >= kFirstRelayRound) continue;
+      EXPECT_TRUE(round.relayed.empty());
       outbox.clear();
+      enter(round, plan);
       for (const Read& staged : round.reads) read(rank, staged, outbox);
-      for (const auto& [peer, offset, bytes] : round.sends) {
-        EXPECT_TRUE(peer != rank && offset + bytes <= round.outbox_bytes);
-        Sent& sent = in_flight_[{round.number, rank, peer}].emplace_back(Sent{bytes});
-        for (auto part = outbox.find(offset);
-             part != outbox.end() && part->first + part->second.second <= offset + bytes; ++part) {
-          sent.parts[part->first - offset] = part->second;
-        }
-      }
+      post(rank, round, outbox);
     }
     // Rounds in the same order on all ranks are what rules out a deadlock.
     EXPECT_TRUE(std::ranges::is_sorted(plan.rounds, {}, &Round::number));
@@ -265,25 +283,80 @@ class Simulation {
       write(rank, slot, box, Values(box.elements(), kZero));
   }
 
-  void receive(int rank, const Plan& plan) {
-    for (const Round& round : plan.rounds) {
-      Outbox inbox;
-      for (const auto& [peer, offset, bytes] : round.receives) {
-        const auto sent = in_flight_.find({round.number, peer, rank});
-        ASSERT_NE(sent, in_flight_.end()) << "a receive has no send in its round";
-        EXPECT_TRUE(bytes == sent->second.front().bytes && offset + bytes <= round.inbox_bytes);
-        for (const auto& [at, part] : sent->second.front().parts)
-          put(inbox, offset + at, part.first, part.second);
-        sent->second.pop_front();
-        if (sent->second.empty()) in_flight_.erase(sent);
+  void enter(const Round& round, const Plan& plan) {
+    writer_ = {Writer::Kind::round, static_cast<std::size_t>(&round - plan.rounds.data())};
+  }
+
+  void post(int rank, const Round& round, const Outbox& outbox) {
+    for (const auto& [peer, offset, bytes] : round.sends) {
+      exchanged_ = true;
+      EXPECT_TRUE(peer != rank && offset + bytes <= round.outbox_bytes);
+      Sent& sent = in_flight_[{round.number, rank, peer}].emplace_back(Sent{bytes});
+      for (auto part = outbox.find(offset);
+           part != outbox.end() && part->first + part->second.second <= offset + bytes; ++part) {
+        sent.parts[part->first - offset] = part->second;
       }
-      EXPECT_EQ(inbox.size(), round.receipts.size());
-      for (const auto& [slot, view, sole_of] : round.receipts) {
-        write(rank, slot, view.box, inbox.at(view.offset).first);
-        if (!sole_of) continue;
-        EXPECT_EQ(round.receives.at(*sole_of).offset, view.offset);
-        EXPECT_EQ(round.receives.at(*sole_of).bytes, view.bytes());
+    }
+  }
+
+  static void expect_alone_in_its_message(const Receipt& part,
+                                          const std::vector<Transfer>& messages) {
+    if (!part.sole_of) return;
+    EXPECT_EQ(messages.at(*part.sole_of).offset, part.view.offset);
+    EXPECT_EQ(messages.at(*part.sole_of).bytes, part.view.bytes());
+  }
+
+  void receive(int rank, const Round& round, const Plan& plan) {
+    enter(round, plan);
+    Outbox inbox;
+    for (const auto& [peer, offset, bytes] : round.receives) {
+      const auto sent = in_flight_.find({round.number, peer, rank});
+      ASSERT_NE(sent, in_flight_.end()) << "a receive has no send in its round";
+      EXPECT_TRUE(bytes == sent->second.front().bytes && offset + bytes <= round.inbox_bytes);
+      for (const auto& [at, part] : sent->second.front().parts)
+        put(inbox, offset + at, part.first, part.second);
+      sent->second.pop_front();
+      if (sent->second.empty()) in_flight_.erase(sent);
+    }
+    EXPECT_EQ(inbox.size(), round.receipts.size());
+    for (const Receipt& receipt : round.receipts) {
+      write(rank, receipt.slot, receipt.view.box, inbox.at(receipt.view.offset).first);
+      expect_alone_in_its_message(receipt, round.receives);
+    }
+  }
+
+  /// It may only send what the rounds that it awaits have written, and those must precede it.
+  void relay(int rank, const Round& round, const Plan& plan) {
+    EXPECT_TRUE(round.reads.empty());
+    EXPECT_LE(round.rounds_awaited, static_cast<std::size_t>(&round - plan.rounds.data()));
+    EXPECT_LE(round.local_rounds_awaited, plan.local_rounds.size());
+    const std::array awaited{std::size_t{1}, round.local_rounds_awaited, round.rounds_awaited};
+    Outbox outbox;
+    for (const Receipt& part : round.relayed) {
+      EXPECT_EQ(part.view.dtype, job_.request.demands[part.slot].dtype);
+      const int64_t columns = job_.tensors[part.slot].slicing.shapes[mesh_.tp_index_of(rank)][1];
+      Values values;
+      for_each_element(part.view.box, [&](int64_t row, int64_t column) {
+        values.push_back(held_[rank].at(part.slot).at(row * columns + column));
+        const auto [kind, index] = writers_[rank].at(part.slot).at(row * columns + column);
+        EXPECT_LT(index, awaited[static_cast<std::size_t>(kind)]);
+      });
+      put(outbox, part.view.offset, values, part.view.bytes());
+      expect_alone_in_its_message(part, round.sends);
+    }
+    post(rank, round, outbox);
+  }
+
+  void play_relay(const std::vector<Plan>& plans) {
+    std::map<int64_t, std::vector<std::pair<int, const Round*>>> by_number;
+    for (int rank = 0; rank < mesh_.size(); ++rank) {
+      for (const Round& round : plans[rank].rounds) {
+        if (round.number >= kFirstRelayRound) by_number[round.number].emplace_back(rank, &round);
       }
+    }
+    for (const auto& [number, rounds] : by_number) {
+      for (const auto& [rank, round] : rounds) relay(rank, *round, plans[rank]);
+      for (const auto& [rank, round] : rounds) receive(rank, *round, plans[rank]);
     }
   }
 
@@ -300,6 +373,9 @@ class Simulation {
   const RandomJob& job_;
   const Mesh& mesh_;
   std::vector<std::map<int, Values>> held_;
+  std::vector<std::map<int, std::vector<Writer>>> writers_;  ///< Of the elements in `held_`.
+  Writer writer_;
+  bool exchanged_ = false;
   std::map<int64_t, int> times_read_;
   std::map<std::tuple<int64_t, int, int>, std::deque<Sent>> in_flight_;  ///< By round, from, to.
 };
@@ -307,9 +383,9 @@ class Simulation {
 }  // namespace
 
 TEST(Planner, WritesEveryWantedElementOnceOnSmallMeshes) {
-  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 504 && !HasFailure(); ++seed) {
     const Mesh mesh{static_cast<int>(1 + seed % 7), static_cast<int>(1 + seed / 7 % 3),
-                    static_cast<int>(1 + seed / 21 % 3)};
+                    static_cast<int>(1 + seed / 21 % 6)};
     SCOPED_TRACE(seed);
     Simulation(RandomJob(seed, mesh, 6)).run();
   }
@@ -320,7 +396,13 @@ TEST(Planner, WritesEveryWantedElementOnceOn1024Ranks) {
   for (const Mesh& mesh :
        {Mesh{8, 16, 8}, Mesh{1024, 1, 1}, Mesh{1, 1, 1024}, Mesh{32, 2, 16}, Mesh{100, 5, 2}}) {
     SCOPED_TRACE(++seed);
-    Simulation(RandomJob(seed, mesh, mesh.tp > 500 ? 2 : 5)).run();
+    RandomJob job(seed, mesh, mesh.tp > 500 ? 2 : 5);
+    job.request.relays = false;
+    Simulation(job).run();
+    if (mesh.dp == 1) continue;
+    for (FileTraits& file : job.request.files) file.readers.clear();
+    job.request.exchange = job.request.relays = true;
+    Simulation(job).run();
   }
 }
 
@@ -383,15 +465,16 @@ struct UniformJob {
       : pieces(count),
         request{.mesh = mesh,
                 .files = {{}},
-                .budget = StagingBudget::divide(256 * kMiB, mesh.dp, false),
-                .stage_everything = true} {
+                .stage_everything = true,
+                .relays = should_relay(mesh, {})} {
+    request.budget = StagingBudget::divide(256 * kMiB, request.team().dp, false);
     const int64_t extent = shape[split_axis.value_or(0)];
     const SplitRule rule{split_axis.value_or(0), {Split{"", Split::Kind::rows, extent, 1, extent}}};
     slicing = slice_tensor(shape, split_axis ? &rule : nullptr, mesh.tp);
     request.demands.reserve(count);
     for (int i = 0; i < count; ++i) {
       pieces[i].view = View::dense(Box::whole(shape), DType::bfloat16, 2 * shape.product() * i);
-      request.demands.push_back({{&pieces[i], 1}, &slicing, {&kStage, 1}});
+      request.demands.push_back({{&pieces[i], 1}, &slicing, {&kStage, 1}, DType::bfloat16});
     }
   }
 
@@ -410,6 +493,33 @@ TEST(Planner, SmallReplicatedTensorsShareMessagesAndFitAKernelsTable) {
     EXPECT_LE(round.sends.size() + round.receives.size(), 14U);
     EXPECT_LE(std::ssize(round.receipts), kMostPartsInRound);
   }
+}
+
+TEST(Planner, ManyReplicasReadAlikeAndEachHasFewPeersAndRounds) {
+  constexpr int kTensors = 2048;
+  constexpr int64_t kBytesOfRank = kTensors * 128 * kMiB / 8;
+  for (const int axis : {0, 1}) {
+    for (const int replicas : {8, 512}) {
+      const UniformJob job({8, 1, replicas}, {8192, 8192}, axis, kTensors);
+      const int rank = job.request.mesh.size() - 3;
+      const Plan plan = make_plan(job.request, rank);
+      EXPECT_EQ(plan.bytes_read, kBytesOfRank / replicas);
+      EXPECT_LE(std::ssize(plan.rounds), 3 * kBytesOfRank / job.request.budget.box / 2);
+      std::set<int> peers;
+      for (const Round& round : plan.rounds) {
+        EXPECT_LE(round.sends.size() + round.receives.size(), 14U);
+        for (const Transfer& each : round.sends) peers.insert(each.peer);
+        for (const Transfer& each : round.receives) peers.insert(each.peer);
+      }
+      EXPECT_EQ(peers.size(), axis == 0 ? 2U : 9U);
+    }
+  }
+}
+
+TEST(Planner, OnlyManyReplicasThatCanAllReadRelay) {
+  EXPECT_TRUE(should_relay({2, 1, 5}, std::array{FileTraits{.remote = true}}));
+  EXPECT_FALSE(should_relay({8, 8, 4}, std::array{FileTraits{}}));
+  EXPECT_FALSE(should_relay({2, 1, 5}, std::array{FileTraits{}, FileTraits{.readers = {0}}}));
 }
 
 TEST(Planner, NcclIsStartedOnlyWhereItSavesMoreThanItsStart) {
