@@ -35,6 +35,11 @@ COMMANDS = {
 }
 
 
+def require_one_rank(parser: argparse.ArgumentParser, build: Path) -> None:
+    if not (build / "one_rank").exists():
+        parser.error(f"{build / 'one_rank'} does not exist: run tests/run.sh")
+
+
 def one_rank(build: Path, *arguments: object) -> Any:
     command = [str(build / "one_rank"), *map(str, arguments)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -113,8 +118,7 @@ def main() -> None:
     parser.add_argument("--largest-world", type=int, choices=WORLDS, default=WORLDS[-1])
     parser.add_argument("--repeats", type=int, default=5, help="of each `tpload plan`")
     arguments = parser.parse_args()
-    if not (arguments.build / "one_rank").exists():
-        parser.error(f"{arguments.build / 'one_rank'} does not exist: run tests/run.sh")
+    require_one_rank(parser, arguments.build)
 
     with tempfile.TemporaryDirectory() as scratch:
         llama = sparse.llama_405b().write(Path(scratch) / "llama", files=191)

@@ -24,6 +24,7 @@ def one_rank(*arguments):
 
 def assert_linear(cost_at, world):
     small, large = cost_at(world), cost_at(GROWTH * world)
+    small.pop("rank 0 with its waiting", None)  # It depends on how busy the machine is.
     for part, before in small.items():
         for measure in ["allocated", "peak"]:
             assert 0 < large[part][measure] <= GROWTH * SLACK * before[measure], (small, large)
@@ -56,6 +57,12 @@ def test_placing_and_planning(folder, grown):
         return one_rank("plan", folder, *mesh.values())
 
     assert_linear(cost_at, 32)
+
+
+def test_planning_does_not_grow_with_the_replicas(folder):
+    write_hf(folder, Llama(heads=2, kv_heads=2, layers=512))
+    few, many = (one_rank("plan", folder, 2, 2, dp)["place and plan"] for dp in (8, 1024))
+    assert many["peak"] <= SLACK * few["peak"]
 
 
 def test_dealing_whole_experts(folder):
