@@ -1,16 +1,14 @@
 #pragma once
 
 #include <memory>
-#include <set>
 #include <vector>
 
 #include "core/errors.h"
 #include "meter.h"
 #include "transport/peers.h"
 
-// Thousands of ranks take turns on a few cores here, so rank 0 waits, and answers heartbeats, for
-// far longer than in a cluster. Its own work is measured in a replay of the letters that it got,
-// which come as soon as they can, with one heartbeat from each rank.
+// Thousands of ranks take turns on a few cores here, so rank 0 waits far longer than in a cluster.
+// Its own work is measured in a replay of the letters that it got, which come as soon as they can.
 
 namespace tpload {
 
@@ -39,6 +37,7 @@ class PostCounter {
   int posts_ = 0;
 };
 
+/// It drops the answers, so each rank sends one heartbeat, as in a set-up of under half a second.
 class RecordingPeers final : public Peers {
  public:
   RecordingPeers(std::unique_ptr<Peers> real, Recording& recording)
@@ -48,9 +47,7 @@ class RecordingPeers final : public Peers {
   int size() const override { return real_->size(); }
 
   void post(int peer, std::string bytes) override {
-    real_->post(peer, std::move(bytes));
-    const Unmetered bookkeeping;
-    if (counter_.note_post(peer) && !answered_.insert(peer).second) recording_.pop_back();
+    if (!counter_.note_post(peer)) real_->post(peer, std::move(bytes));
   }
 
   std::optional<Letter> poll() override {
@@ -68,7 +65,6 @@ class RecordingPeers final : public Peers {
   std::unique_ptr<Peers> real_;
   Recording& recording_;
   PostCounter counter_;
-  std::set<int> answered_;
 };
 
 class ReplayPeers final : public Peers {
