@@ -497,7 +497,7 @@ TEST(Planner, SmallReplicatedTensorsShareMessagesAndFitAKernelsTable) {
 
 TEST(Planner, ManyReplicasReadAlikeAndEachHasFewPeersAndRounds) {
   constexpr int kTensors = 2048;
-  constexpr int64_t kBytesOfRank = kTensors * 128 * kMiB / 8;
+  constexpr int64_t kBytesOfRank = 128 * kMiB * kTensors / 8;
   for (const int axis : {0, 1}) {
     for (const int replicas : {8, 512}) {
       const UniformJob job({8, 1, replicas}, {8192, 8192}, axis, kTensors);
