@@ -273,6 +273,8 @@ PendingPtr Engine::start_placing(const Lane& lane) {
   std::vector<Copy> copies;
   copies.reserve(lane.round->receipts.size());
   for (const Receipt& receipt : lane.round->receipts) {
+    if (parts_.observer != nullptr && parts_.device.is_host())
+      parts_.observer->on_receipt(targets_[receipt.slot], receipt.view.box);
     if (lands_directly(receipt)) continue;
     copies.push_back(copy_into(receipt.slot, receipt.view.box.origin, {lane.inbox, receipt.view}));
   }

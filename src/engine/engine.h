@@ -25,7 +25,7 @@ class Engine {
     Device& device;
     Transport* transport;  ///< May be null if the plan has no messages.
     Timeline& timeline;
-    const ReadObserver& observer;  ///< May be empty.
+    Observer* observer;  ///< May be null.
 
     /// If set, all the files lie in the device's own memory, and the plan has no direct reads.
     const MemoryFile* resident = nullptr;

@@ -34,7 +34,7 @@ Range bytes_covered(std::span<const Read> reads) {
 Bounce::Bounce(int64_t most_bytes)
     : bytes(round_down(most_bytes, kAlignment)), memory(map_host_memory(bytes)) {}
 
-Reader::Reader(SourceFiles& files, FactorCache& factors, const ReadObserver& observer,
+Reader::Reader(SourceFiles& files, FactorCache& factors, Observer* observer,
                std::span<const Target> targets, bool targets_on_host, Bounce bounce)
     : files_(files),
       factors_(factors),
@@ -80,13 +80,7 @@ int64_t Reader::run(std::span<const Read> reads, std::byte* staging) {
     if (access_ != Access::cached && reads.size() > 1) fetch(bytes_covered(reads));
     int64_t bytes = 0;
     for (const Read& read : reads) {
-      if (targets_on_host_) {
-        choose_destinations(read, staging);
-      } else {
-        const int64_t offset = read.landing - reads.front().landing;
-        destinations_ = {{staging, View::dense(read.view.box, read.view.dtype, offset)}};
-      }
-      const Outlet outlet{destinations_, &targets_[read.slot]};
+      const Outlet outlet = outlet_for(read, staging, reads.front().landing);
       if (read.piece->is_composed()) {
         compose(read, outlet);
       } else {
@@ -108,7 +102,7 @@ int64_t Reader::run_verbatim(std::span<const Read> reads, Range stored, std::byt
     for (const Read& read : reads) {
       Memory landed{target, read.view};
       landed.view.offset -= stored.begin;
-      if (observer_) observer_(targets_[read.slot], file_index_, landed);
+      observe(landed, {.target = &targets_[read.slot]});
       bytes += std::min(read.view.bytes(), stored.size());
     }
     return bytes;
@@ -123,16 +117,23 @@ void Reader::use_file(int file) {
   fetched_ = {};
 }
 
-void Reader::choose_destinations(const Read& read, std::byte* outbox) {
-  destinations_.clear();
-  for (const auto& [box, at, outbox_offset] : read.deliveries) {
-    if (outbox_offset)
-      destinations_.push_back({outbox, View::dense(box, read.view.dtype, *outbox_offset)});
-    if (at) {
-      const Memory own = targets_[read.slot].part(*at, box.shape);
-      destinations_.push_back({own.base, own.view.moved_to(box.origin)});
-    }
+Reader::Outlet Reader::outlet_for(const Read& read, std::byte* staging, int64_t first_landing) {
+  const Target& target = targets_[read.slot];
+  const DType dtype = read.view.dtype;
+  if (!targets_on_host_) {
+    destinations_ = {{staging, View::dense(read.view.box, dtype, read.landing - first_landing)}};
+    return {destinations_, &target};
   }
+  destinations_.clear();
+  bool is_kept = false;
+  for (const auto& [box, at, outbox_offset] : read.deliveries) {
+    if (outbox_offset) destinations_.push_back({staging, View::dense(box, dtype, *outbox_offset)});
+    if (!at) continue;
+    const Memory own = target.part(*at, box.shape);
+    destinations_.push_back({own.base, own.view.moved_to(box.origin)});
+    is_kept = true;
+  }
+  return {destinations_, &target, is_kept};
 }
 
 void Reader::compose(const Read& read, const Outlet& outlet) {
@@ -178,7 +179,7 @@ void Reader::gather(const Piece& piece, const Memory& memory) {
 
 void Reader::transfer(const View& stored, const Outlet& outlet) {
   // An observer gets small windows, which are still in the cache.
-  if (!observer_ && read_in_place(stored, outlet)) return;
+  if (!is_observed() && read_in_place(stored, outlet)) return;
   const int64_t run = stored.run();
   const int64_t gaps = stored.span() - stored.bytes();
   const bool skips_gaps =
@@ -205,14 +206,14 @@ bool Reader::read_in_place(const View& window, const Outlet& outlet) {
   if (!part.view.is_dense()) return false;
   file_->read_into({window.offset, window.offset + window.bytes()}, part.data());
   files_.count_read(window.bytes());
-  if (observer_ && outlet.target != nullptr) observer_(*outlet.target, file_index_, part);
+  observe(part, outlet);
   return true;
 }
 
 /// A cached band of whole rows goes straight to the places of its columns, if they are wide enough.
 bool Reader::scatter_rows(const View& window, const Outlet& outlet) {
   constexpr int64_t kNarrowestRun = kKiB;
-  if (access_ != Access::cached || observer_ || window.box.ndim() != 2 || !window.is_dense())
+  if (access_ != Access::cached || window.box.ndim() != 2 || !window.is_dense())
     return false;
   const int64_t rows = window.box.shape[0];
   const int64_t columns = std::ssize(outlet.destinations);
@@ -239,12 +240,13 @@ bool Reader::scatter_rows(const View& window, const Outlet& outlet) {
   if (next_column != window.box.along(1).end || !file_->read_scattered(window.offset, places_))
     return false;
   files_.count_read(window.bytes());
+  for (const Memory& destination : outlet.destinations)
+    observe(destination.narrowed(window.box.with(1, destination.view.box.along(1))), outlet);
   return true;
 }
 
 void Reader::deliver(const Memory& source, const Outlet& outlet) const {
   const Target* target = outlet.target;
-  if (observer_ && target != nullptr) observer_(*target, file_index_, source);
   for (const Memory& destination : outlet.destinations) {
     const auto common = intersect(destination.view.box, source.view.box);
     if (!common) continue;
@@ -252,6 +254,12 @@ void Reader::deliver(const Memory& source, const Outlet& outlet) const {
     if (!finite && target != nullptr && target->must_stay_finite)
       throw overflow_error(*target->name, destination.view.dtype);
   }
+  observe(source, outlet);
+}
+
+void Reader::observe(const Memory& read, const Outlet& outlet) const {
+  if (is_observed() && outlet.target != nullptr)
+    observer_->on_read(*outlet.target, read, outlet.is_kept);
 }
 
 void Reader::fetch(Range range) {

@@ -27,7 +27,7 @@ Range bytes_covered(std::span<const Read> reads);
 /// pinned memory for a GPU.
 class Reader {
  public:
-  Reader(SourceFiles& files, FactorCache& factors, const ReadObserver& observer,
+  Reader(SourceFiles& files, FactorCache& factors, Observer* observer,
          std::span<const Target> targets, bool targets_on_host, Bounce bounce);
 
   /// Cuts reads into runs for `run`: neighbours in one file, about one request's worth.
@@ -50,10 +50,11 @@ class Reader {
   struct Outlet {
     std::span<const Memory> destinations;
     const Target* target = nullptr;
+    bool is_kept = false;  ///< Whether the target is among the destinations.
   };
 
   int64_t window_bytes(Access access, bool composing) const;
-  void choose_destinations(const Read& read, std::byte* outbox);
+  Outlet outlet_for(const Read& read, std::byte* staging, int64_t first_landing);
   void compose(const Read& read, const Outlet& outlet);
   void compose_block(const Piece& piece, const Box& block, const Outlet& outlet);
   void gather(const Piece& piece, const Memory& memory);
@@ -62,12 +63,13 @@ class Reader {
   bool read_in_place(const View& window, const Outlet& outlet);
   bool scatter_rows(const View& window, const Outlet& outlet);
   void deliver(const Memory& source, const Outlet& outlet) const;
+  void observe(const Memory& read, const Outlet& outlet) const;
   void fetch(Range range);
   void read_stored(Range range, std::byte* target);
 
   SourceFiles& files_;
   FactorCache& factors_;
-  const ReadObserver& observer_;
+  Observer* observer_;
   std::span<const Target> targets_;
   bool targets_on_host_;
   Bounce bounce_;  ///< While composing, its second half holds the result and one term.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string>
 
 #include "core/view.h"
@@ -26,8 +25,18 @@ struct Target {
   Memory part(const Dims& at, const Dims& shape) const { return memory.narrowed({at, shape}); }
 };
 
-/// Sees all that a rank reads, once and before any cast, in parts whose boxes are in the whole
-/// tensor's coordinates. Reader threads call it, several at a time.
-using ReadObserver = std::function<void(const Target& target, int file, const Memory& read)>;
+/// Follows what reaches a rank.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  /// Sees all that the rank reads, once and before any cast, in parts whose boxes are in the whole
+  /// tensor's coordinates. If `is_placed`, what the rank holds of that part is by now in the
+  /// target, on the host. Reader threads call it, several at a time.
+  virtual void on_read(const Target& target, const Memory& read, bool is_placed) = 0;
+
+  /// Learns of each box of a target on the host that another rank's message fills.
+  virtual void on_receipt(const Target& target, const Box& box) = 0;
+};
 
 }  // namespace tpload

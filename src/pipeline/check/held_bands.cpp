@@ -1,6 +1,7 @@
 #include "pipeline/check/held_bands.h"
 
 #include "core/errors.h"
+#include "core/leak.h"
 #include "pipeline/move/band_stream.h"
 
 namespace tpload {
@@ -43,8 +44,7 @@ class BandDownloader {
     } catch (...) {
       const Error verdict = job.fail(current_error());
       pool_.cancel();
-      static auto* const leaked = new std::vector<Buffer>;
-      if (!device_.settle()) leaked->push_back(pinned_);
+      if (!device_.settle()) leak(pinned_);
       throw Error(verdict);
     }
   }

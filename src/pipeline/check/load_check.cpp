@@ -46,30 +46,72 @@ LoadCheck::LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement
   for (std::size_t i = 0; i < placement.tensors.size(); ++i) {
     if (covers(slicing_of(i), stored(i))) read_whole_for_[placement.tensors[i].stored] = i;
   }
-  mover.observe_reads(
-      [this](const Target& target, int, const Memory& read) { add_read(target, read); });
+  mover.set_observer(this);
 }
 
 void LoadCheck::conclude(std::span<const HeldTensor> held, std::vector<std::string>& warnings) {
   job_.enter("verify");
   if (as_stored_) require_recorded_digests(*as_stored_, warnings);
-  for_each_held_band(job_, mover_.pool(), held, mover_.settings().staging, "verifying",
-                     [&](std::size_t i, const Memory& band) { add_held(held[i].index, band); });
+  const std::vector<HeldTensor> parts = parts_not_seen(held);
+  for_each_held_band(job_, mover_.pool(), parts, mover_.settings().staging, "verifying",
+                     [&](std::size_t i, const Memory& band) { add_held(parts[i].index, band); });
   require_held_as_read(held);
   job_.barrier();
 }
 
-void LoadCheck::add_read(const Target& target, const Memory& read) {
-  const std::size_t tensor = target.tensor;
-  const std::size_t in_checkpoint = placement_.tensors[tensor].stored;
-  for (const Share& share : slicing_of(tensor).near(read.view.box)) {
-    const auto box = intersect(share.box, read.view.box);
-    if (!box || (target.is_reread && first_holder(placement_, tensor, share) != job_.rank()))
+std::vector<HeldTensor> LoadCheck::parts_not_seen(std::span<const HeldTensor> held) const {
+  std::vector<HeldTensor> parts;
+  for (const HeldTensor& whole : held) {
+    const auto add = [&](const Box& box) {
+      parts.push_back({whole.index, whole.memory.narrowed(box), {}, whole.gpu, whole.device});
+    };
+    if (!whole.device->is_host()) {
+      add(whole.memory.view.box);
       continue;
-    const Memory part = read.narrowed(*box);
-    if (read_whole_for_[in_checkpoint] == tensor) add_as_stored(in_checkpoint, part);
-    as_read_.add(slot(tensor, share), digest_as_placed(tensor, part), *box);
+    }
+    for (auto [next, end] = received_.equal_range(whole.index); next != end; ++next)
+      add(next->second);
+    if (const auto& padding = slicing_of(whole.index).padding[tp_index_]) add(*padding);
   }
+  return parts;
+}
+
+void LoadCheck::on_receipt(const Target& target, const Box& box) {
+  received_.emplace(target.tensor, box);
+}
+
+void LoadCheck::on_read(const Target& target, const Memory& read, bool is_placed) {
+  for (const Share& share : slicing_of(target.tensor).near(read.view.box)) {
+    if (const auto box = intersect(share.box, read.view.box))
+      add_read(target, share, read.narrowed(*box), is_placed);
+  }
+}
+
+void LoadCheck::add_read(const Target& target, const Share& share, const Memory& part,
+                         bool is_placed) {
+  const std::size_t tensor = target.tensor;
+  const Box& box = part.view.box;
+  // The placement says where it belongs, so a plan that put it elsewhere is caught.
+  std::optional<Memory> held;
+  if (const Share::Holder* holder = is_placed ? share.holder(tp_index_) : nullptr) {
+    held = target.part(translated(box.origin, share.box.origin, holder->at), box.shape);
+    held->view = held->view.moved_to(box.origin);
+  }
+  const bool is_in_place = held && held->base == part.base && held->view == part.view;
+  // Read straight into its only holder, it would be compared with nothing but itself.
+  const Digest digest =
+      is_in_place && has_one_holder(tensor, share) ? 0 : digest_as_placed(tensor, part);
+  if (held)
+    as_held_.add(slot(tensor, share), is_in_place ? digest : digest_as_placed(tensor, *held), box);
+  if (target.is_reread && first_holder(placement_, tensor, share) != job_.rank()) return;
+  as_read_.add(slot(tensor, share), digest, box);
+  const std::size_t in_checkpoint = placement_.tensors[tensor].stored;
+  if (read_whole_for_[in_checkpoint] == tensor) add_as_stored(in_checkpoint, part);
+}
+
+bool LoadCheck::has_one_holder(std::size_t tensor, const Share& share) const {
+  return share.holders.size() == 1 && placement_.tensors[tensor].stages.size() == 1 &&
+         placement_.mesh.dp == 1;
 }
 
 void LoadCheck::add_as_stored(std::size_t tensor, const Memory& part) {
@@ -179,7 +221,9 @@ void LoadCheck::require_held_as_read(std::span<const HeldTensor> held) const {
       if (share.holder(tp_index_) == nullptr) continue;
       const DigestSum& read = as_read[slot(each.index, share)];
       const DigestSum& found = as_held[slot(each.index, share)];
-      if (found.digest * read.times(share.box.elements()) == read.digest) continue;
+      const int64_t elements = share.box.elements();
+      if (found.elements == elements && found.digest * read.times(elements) == read.digest)
+        continue;
       throw failure("tensor ", in_quotes(tensor.name), " in the memory of rank ", job_.rank(),
                     " is not what was read from ",
                     file_list(checkpoint_, files_holding(tensor, share.box)), kFaultyMemory);

@@ -7,15 +7,16 @@
 
 namespace tpload {
 
-/// Digests each share of each tensor twice: as its readers saw it, with the cast done again, and as
-/// it lies in each holder's memory in the end. What was read must also have the checkpoint's
-/// digests, if it records any.
-class LoadCheck {
+/// Compares each share of each tensor as its readers saw it, with the cast done again, and as it
+/// lies in each holder's memory. What was read must also have the checkpoint's digests, if it
+/// records any. What a rank reads for itself on the host is checked at once, while it is in the
+/// cache; only what came from other ranks, or went to a GPU, is gone over a second time.
+class LoadCheck final : private Observer {
  public:
   /// It watches the mover's reads from now on. The arguments outlive it.
   LoadCheck(Mover& mover, const Checkpoint& checkpoint, const Placement& placement,
             const std::optional<Disassembly>& disassembly);
-  ~LoadCheck() { mover_.observe_reads(nullptr); }
+  ~LoadCheck() override { mover_.set_observer(nullptr); }
   LoadCheck(const LoadCheck&) = delete;
   LoadCheck& operator=(const LoadCheck&) = delete;
 
@@ -33,7 +34,11 @@ class LoadCheck {
     return first_slot_[tensor] + (&share - slicing_of(tensor).shares.data());
   }
 
-  void add_read(const Target& target, const Memory& read);
+  void on_read(const Target& target, const Memory& read, bool is_placed) override;
+  void on_receipt(const Target& target, const Box& box) override;
+  void add_read(const Target& target, const Share& share, const Memory& part, bool is_placed);
+  bool has_one_holder(std::size_t tensor, const Share& share) const;
+  std::vector<HeldTensor> parts_not_seen(std::span<const HeldTensor> held) const;
   void add_as_stored(std::size_t tensor, const Memory& part);
   std::vector<bool> find_read_whole() const;
   void add_held(std::size_t tensor, const Memory& band);
@@ -54,6 +59,7 @@ class LoadCheck {
   DigestSums as_read_;
   DigestSums as_held_;
   std::optional<TensorDigests> as_stored_;
+  std::multimap<std::size_t, Box> received_;  ///< By tensor, in the coordinates of the rank's own.
 
   /// By tensor of the checkpoint: one of the placement's for which the job reads all of it.
   std::vector<std::optional<std::size_t>> read_whole_for_;

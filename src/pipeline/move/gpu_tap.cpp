@@ -3,17 +3,13 @@
 #include <cstring>
 
 #include "core/errors.h"
+#include "core/leak.h"
 #include "core/worker_pool.h"
 
 namespace tpload {
 namespace {
 
 constexpr int64_t kTapBytes = 256 * kKiB;
-
-void leak(Buffer buffer) {
-  static auto* const leaked = new std::vector<Buffer>;
-  leaked->push_back(std::move(buffer));
-}
 
 }  // namespace
 

@@ -2,6 +2,7 @@
 
 #include "core/address.h"
 #include "core/errors.h"
+#include "core/leak.h"
 #include "core/lists.h"
 #include "device/host_device.h"
 #include "schedule/exchange_gain.h"
@@ -89,7 +90,7 @@ Mover::Mover(Job& job, std::shared_ptr<MemoryFile> own, const std::vector<Source
 const MemoryFile* Mover::prepare_own_tensors(int gpu) {
   if (!own_tensors_) return nullptr;
   const std::vector<int> gpus = own_tensors_->gpus();
-  if (!observer_ && std::ranges::count(gpus, gpu) == std::ssize(gpus)) return own_tensors_.get();
+  if (observer_ == nullptr && std::ranges::count(gpus, gpu) == std::ssize(gpus)) return own_tensors_.get();
   for (const int each : gpus) {
     if (each >= 0 && !taps_.contains(each)) taps_.emplace(each, open_device(each));
   }
@@ -190,10 +191,8 @@ void Mover::run(const Plan& plan, Device& device, int gpu, Destination destinati
     const Error verdict = job_.fail(current_error());
     const bool network_quiet = transport_ == nullptr || transport_->abandon();
     pool_->cancel();
-    if (!device.settle() || !network_quiet) {
-      static auto* const leaked = new std::vector<std::any>;
-      leaked->insert(leaked->end(), {std::move(engine), std::move(destination.owner)});
-    }
+    if (!device.settle() || !network_quiet)
+      leak(std::pair(std::move(engine), std::move(destination.owner)));
     throw Error(verdict);
   }
   transport_ = nullptr;

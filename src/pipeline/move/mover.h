@@ -54,11 +54,11 @@ class Mover {
     Memory memory;  ///< Its box is in the whole tensor's coordinates; it casts to its dtype.
   };
 
-  /// This rank alone reads some boxes: for work that streams through a bounded buffer. An
-  /// observer's `Target::tensor` is the index in `wanted`.
+  /// This rank alone reads some boxes: for work that streams through a bounded buffer.
   void read(std::span<const Wanted> wanted);
 
-  void observe_reads(ReadObserver observer) { observer_ = std::move(observer); }
+  /// It follows the plans that run from now on; null for none.
+  void set_observer(Observer* observer) { observer_ = observer; }
 
   /// Of all the plans that have run.
   int64_t bytes_read() const { return bytes_read_; }
@@ -79,7 +79,7 @@ class Mover {
   const Hardware& hardware_;
   MoveSettings settings_;
   Timeline& timeline_;
-  ReadObserver observer_;
+  Observer* observer_ = nullptr;
   std::vector<FileTraits> traits_;
   std::unique_ptr<SourceFiles> files_;
   std::shared_ptr<MemoryFile> own_tensors_;
