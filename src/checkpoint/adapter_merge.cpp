@@ -17,12 +17,10 @@ constexpr const char* kTieKey = "tie_word_embeddings";
 /// Otherwise a loader of the result would drop its head for the embedding.
 void declare_untied(ModelConfig& config) {
   if (config_file_name(config) != "config.json" || config.find(kTieKey) == false) return;
-  Json json = Json(parse_json(config.text()));
+  Json json = config.editable();
   json[kTieKey] = false;
   if (!config.find(cat("text_config.", kTieKey)).is_null()) json["text_config"][kTieKey] = false;
-  ModelConfig untied(config.path(), dump_json(json) + '\n');
-  untied.quantizer_files = std::move(config.quantizer_files);
-  config = std::move(untied);
+  config = config.edited(json);
 }
 
 class AdapterMerger {

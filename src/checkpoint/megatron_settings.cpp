@@ -27,14 +27,13 @@ Translation translate_args(const Catalog& catalog, const ModelConfig& given) {
   return translation;
 }
 
-ModelConfig with_note(const std::string& path, Json config,
-                      const std::vector<std::string>& settings,
-                      const std::vector<std::string>& weights) {
+Json with_note(Json config, const std::vector<std::string>& settings,
+               const std::vector<std::string>& weights) {
   Json note;
   if (!settings.empty()) note[kNotedSettings] = settings;
   if (!weights.empty()) note[kNotedWeights] = weights;
   if (!note.is_null()) config[kUntranslatedArgs] = std::move(note);
-  return {path, dump_json(config) + '\n'};
+  return config;
 }
 
 }  // namespace
@@ -47,8 +46,8 @@ ModelConfig with_megatron_args(ModelConfig given, const Catalog& catalog,
   std::ranges::copy(translation.warnings, std::back_inserter(warnings));
   if (given.text().empty()) {
     if (!translation.applies) return given;
-    return with_note(path_join(catalog.folder, "config.json"), translation.written,
-                     translation.lost, weights);
+    return {path_join(catalog.folder, "config.json"),
+            config_text(with_note(translation.written, translation.lost, weights))};
   }
   std::vector<std::string> unconfirmed = translation.disputed;
   std::ranges::copy_if(translation.lost, std::back_inserter(unconfirmed),
@@ -56,9 +55,7 @@ ModelConfig with_megatron_args(ModelConfig given, const Catalog& catalog,
   if (!unconfirmed.empty())
     warnings.push_back(unconfirmed_settings_warning("Megatron's args", unconfirmed));
   if (weights.empty()) return given;
-  ModelConfig noted = with_note(given.path(), Json(parse_json(given.text())), {}, weights);
-  noted.quantizer_files = std::move(given.quantizer_files);
-  return noted;
+  return given.edited(with_note(given.editable(), {}, weights));
 }
 
 std::string untranslated_args_warning(const ModelConfig& config) {

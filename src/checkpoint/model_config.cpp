@@ -13,7 +13,12 @@ constexpr const char* kMetaParams = "params.json";
 /// It names a file of the source, which a converted folder does not have.
 constexpr const char* kChosenWeights = "transformers_weights";
 
-std::string config_text(const Json& json) { return dump_json(json) + '\n'; }
+Json portable_json(const ModelConfig& config) {
+  Json json = config.editable();
+  json.erase(kChosenWeights);
+  json.erase(kUntranslatedArgs);
+  return json;
+}
 
 /// A checkpoint's config in the terms of the other file of the pair.
 struct Counterpart {
@@ -43,7 +48,7 @@ Json config_for_params(Storage& storage, const Checkpoint& checkpoint, bool head
   if (sibling) {
     if (!translation.lost.empty())
       warnings.push_back(unconfirmed_settings_warning(kMetaParams, translation.lost));
-    Json config(parse_json(sibling->text()));
+    Json config = sibling->editable();
     const bool tied = head_is_embedding || checkpoint.config.find("tied_embeddings") == true;
     if (!tied && sibling->find("tie_word_embeddings") == true)
       config["tie_word_embeddings"] = false;
@@ -87,10 +92,7 @@ std::string config_file_name(const ModelConfig& config) {
 
 std::string portable_config(const ModelConfig& config) {
   if (config.find(kChosenWeights).is_null() && !config.has(kUntranslatedArgs)) return config.text();
-  Json json(parse_json(config.text()));
-  json.erase(kChosenWeights);
-  json.erase(kUntranslatedArgs);
-  return config_text(json);
+  return config_text(portable_json(config));
 }
 
 std::string hugging_face_config(Storage& storage, const Checkpoint& checkpoint,
@@ -107,7 +109,7 @@ std::string hugging_face_config(Storage& storage, const Checkpoint& checkpoint,
     if (dtype_stands) return portable_config(checkpoint.config);
   }
   Json config = kind == kHfConfig
-                    ? Json(parse_json(portable_config(checkpoint.config)))
+                    ? portable_json(checkpoint.config)
                     : config_for_params(storage, checkpoint, head_is_embedding, warnings);
   if (dtype) set_dtype(config, *dtype);
   config.erase(kChosenWeights);

@@ -1,5 +1,7 @@
 #include "model/config.h"
 
+#include <array>
+
 #include "core/errors.h"
 #include "core/json.h"
 #include "model/names.h"
@@ -9,6 +11,20 @@ namespace {
 
 /// Its address tells it from a null in the file.
 const SortedJson absent_value;
+
+// Mamba's configs hold Infinity, which the JSON library neither reads nor writes. Digits are valid
+// after a minus and inside a string too, so the words are swapped for them wherever they stand.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kStandIns{
+    {{"Infinity", "9071846352718463501"}, {"NaN", "9071846352718463502"}}};
+
+std::string with_all_replaced(std::string_view text, std::string_view from, std::string_view to) {
+  std::string result;
+  for (std::size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
+    result.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
+  }
+  return result += text;
+}
 
 }  // namespace
 
@@ -56,6 +72,25 @@ std::optional<ModelConfig::DeclaredDType> ModelConfig::dtype() const {
 bool ModelConfig::is_quantized() const {
   return !quantizer_files.empty() || find("quantization_config").is_object() ||
          find("text_config.quantization_config").is_object();
+}
+
+Json ModelConfig::editable() const {
+  std::string converted;
+  std::string text(plain_json(text_, false, converted));
+  for (const auto& [word, digits] : kStandIns) text = with_all_replaced(text, word, digits);
+  return parse_json(text);
+}
+
+ModelConfig ModelConfig::edited(const Json& json) const {
+  ModelConfig config(path_, config_text(json));
+  config.quantizer_files = quantizer_files;
+  return config;
+}
+
+std::string config_text(const Json& json) {
+  std::string text = dump_json(json) + '\n';
+  for (const auto& [word, digits] : kStandIns) text = with_all_replaced(text, digits, word);
+  return text;
 }
 
 }  // namespace tpload

@@ -37,6 +37,13 @@ class ModelConfig {
 
   bool is_quantized() const;
 
+  /// A copy to change, and then to write with `config_text`. Unlike `find`, it keeps Python's NaN
+  /// and Infinity, as numbers that stand in for them.
+  nlohmann::ordered_json editable() const;
+
+  /// The same file, with such a copy as its contents.
+  ModelConfig edited(const nlohmann::ordered_json& json) const;
+
   /// The texts of a quantiser's own files beside it, by name.
   std::map<std::string, std::string> quantizer_files;
 
@@ -45,5 +52,7 @@ class ModelConfig {
   std::string text_;
   std::shared_ptr<const nlohmann::json> json_;
 };
+
+std::string config_text(const nlohmann::ordered_json& json);
 
 }  // namespace tpload

@@ -1,6 +1,7 @@
 """`tpload reshard` writes what torch slicing gives, in formats that their own readers open."""
 
 import json
+import math
 import zipfile
 
 import pytest
@@ -224,6 +225,17 @@ def test_hugging_face_shards_index_and_dtype(folder, tmp_path):
         assert len(held) == 1 or 0 < byte_count(held) <= limit
     assert json.loads((out / "config.json").read_text())["torch_dtype"] == "float32"
     assert torch.equal(logits(out), logits(folder))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_rewritten_config_keeps_numbers_that_are_not_finite(folder, tmp_path, encoding):
+    kept = {"time_step_limit": [0.0, math.inf], "odd": [-math.inf, math.nan, "NaN to Infinity"]}
+    write_hf(folder, Llama())
+    (folder / "config.json").write_text(json.dumps(Llama().hf_config() | kept), encoding)
+    out = reshard(folder, tmp_path / "out", "--to", "hf", "--dtype", "fp32")
+    config = json.loads((out / "config.json").read_text())
+    assert config["torch_dtype"] == "float32"
+    assert json.dumps({key: config[key] for key in kept}) == json.dumps(kept)
 
 
 @pytest.mark.parametrize("to", ["ranks", "hf", "meta"])
