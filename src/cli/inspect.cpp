@@ -6,9 +6,7 @@
 #include "core/byte_size.h"
 #include "core/lists.h"
 #include "core/text.h"
-#include "formats/checkpoint_path.h"
 #include "operations/inspect/inspect.h"
-#include "pipeline/settings.h"
 #include "placement/division.h"
 
 namespace tpload {
@@ -71,9 +69,7 @@ Table summary_table(const Checkpoint& checkpoint) {
 }
 
 void run_inspect(const Command& command) {
-  LocalStorage storage;
-  const Checkpoint checkpoint = open_checkpoint(
-      storage, resolve_checkpoint_path(command.checkpoint), open_settings(command.options));
+  const Checkpoint checkpoint = inspect_checkpoint(command.checkpoint, command.options);
   for (const std::string& warning : checkpoint.overlay_warnings) print_warning(warning);
   if (command.flag("json")) {
     std::cout << inspection_json(checkpoint);

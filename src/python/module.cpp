@@ -6,7 +6,6 @@
 
 #include "device/cast.h"
 #include "device/host_memory.h"
-#include "formats/checkpoint_path.h"
 #include "job/launcher.h"
 #include "job/runtimes.h"
 #include "operations/inspect/architecture_view.h"
@@ -14,7 +13,6 @@
 #include "operations/load/model_description.h"
 #include "operations/transfer/transfer.h"
 #include "pipeline/option_table.h"
-#include "pipeline/settings.h"
 #include "python/caller.h"
 #include "python/conversions.h"
 #include "python/group_peers.h"
@@ -108,11 +106,7 @@ std::string plan_json(const nb::bytes& checkpoint, const Settings& settings) {
 std::string inspect_json(const nb::bytes& checkpoint, const Settings& settings) {
   const std::string path = from_bytes(checkpoint);
   const Options options = to_options(settings);
-  return without_gil([&] {
-    LocalStorage storage;
-    return inspection_json(
-        open_checkpoint(storage, resolve_checkpoint_path(path), open_settings(options)));
-  });
+  return without_gil([&] { return inspection_json(inspect_checkpoint(path, options)); });
 }
 
 int64_t staging_bytes(const Settings& settings) { return to_options(settings).staging; }

@@ -2,9 +2,16 @@
 
 #include "core/json.h"
 #include "core/lists.h"
+#include "formats/checkpoint_path.h"
+#include "pipeline/settings.h"
 #include "placement/division.h"
 
 namespace tpload {
+
+Checkpoint inspect_checkpoint(const std::string& path, const Options& options) {
+  LocalStorage storage;
+  return open_checkpoint(storage, resolve_checkpoint_path(path), open_settings(options));
+}
 
 std::string inspection_json(const Checkpoint& checkpoint) {
   Json files = Json::array();
