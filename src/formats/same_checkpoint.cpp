@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "formats/weight_files.h"
 
 namespace tpload {
 namespace {
@@ -11,18 +12,6 @@ Error different_checkpoints(const Entry& one, const std::string& sees, const Ent
                             const std::string& other_sees) {
   return failure("the ranks were given different checkpoints: ", one.seen_by, " sees ", sees,
                  ", and ", other.seen_by, " sees ", other_sees, "; give every rank the same");
-}
-
-/// The set's own names, and the files or subfolders of `path` that it led to.
-std::set<std::string> names_in_use(const std::string& path, const WeightSet& set,
-                                   const Catalog& catalog) {
-  std::set<std::string> names(set.names.begin(), set.names.end());
-  const std::string start = path_join(path, "");
-  for (const SourceFile& file : catalog.files) {
-    if (file.path.starts_with(start))
-      names.insert(split_text(file.path.substr(start.size()), '/').front());
-  }
-  return names;
 }
 
 template <class Names>
@@ -48,7 +37,8 @@ void require_same_kind(const Entry& entry) {
 void require_same_checkpoint(const std::string& path, const Entry& folder, const WeightSet& chosen,
                              const Catalog& catalog) {
   if (folder.parts.empty()) return;
-  const std::set<std::string> used = names_in_use(path, chosen, catalog);
+  std::set<std::string> used = names_within(path, catalog.files);
+  used.insert(chosen.names.begin(), chosen.names.end());
   const auto shares_in_it = [&](const Entry& part) { return !held_among(part, used).empty(); };
   const auto holder = std::ranges::find_if(folder.parts, shares_in_it);
   if (holder == folder.parts.end()) return;

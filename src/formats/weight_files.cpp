@@ -134,4 +134,15 @@ std::string path_inside(const std::string& folder, const std::string& name) {
   return path_join(folder, name_inside(name));
 }
 
+std::set<std::string> names_within(const std::string& folder,
+                                   const std::vector<SourceFile>& files) {
+  const std::string start = path_join(folder, "");
+  std::set<std::string> names;
+  for (const SourceFile& file : files) {
+    if (file.path.starts_with(start))
+      names.insert(split_text(file.path.substr(start.size()), '/').front());
+  }
+  return names;
+}
+
 }  // namespace tpload

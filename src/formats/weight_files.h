@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "formats/catalog.h"
 #include "formats/file_contents.h"
 #include "store/storage.h"
@@ -31,5 +33,8 @@ std::string name_inside(const std::string& name);
 
 /// The same, under `folder`.
 std::string path_inside(const std::string& folder, const std::string& name);
+
+/// The names in `folder` of these files, or of the subfolders that they lie in.
+std::set<std::string> names_within(const std::string& folder, const std::vector<SourceFile>& files);
 
 }  // namespace tpload

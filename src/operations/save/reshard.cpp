@@ -1,11 +1,10 @@
 #include "operations/save/reshard.h"
 
-#include <iomanip>
-
 #include "checkpoint/model_config.h"
 #include "core/errors.h"
 #include "core/json.h"
 #include "formats/read_back.h"
+#include "formats/series.h"
 #include "operations/save/band_writer.h"
 #include "operations/save/saved_index.h"
 #include "operations/save/side_files.h"
@@ -19,10 +18,6 @@ namespace {
 
 /// More files than this, or than the process may open, take several passes.
 constexpr std::size_t kMostOpenOutputs = 256;
-
-std::string zero_padded(std::size_t number, int digits) {
-  return cat(std::setw(digits), std::setfill('0'), number);
-}
 
 std::string layout_of(ReshardTarget::Format format) {
   return std::array{"", "hf", "meta"}[static_cast<std::size_t>(format)];
@@ -184,8 +179,8 @@ class Resharder {
   std::string name_and_index_shards() {
     Json weight_map = Json::object();
     for (std::size_t i = 0; i < files_.size(); ++i) {
-      files_[i].name = cat("model-", zero_padded(i + 1, 5), "-of-", zero_padded(files_.size(), 5),
-                           ".safetensors");
+      files_[i].name = cat("model-", zero_padded(i + 1, 5), "-of-",
+                           zero_padded(std::ssize(files_), 5), ".safetensors");
       for (const std::size_t tensor : files_[i].tensors)
         append_member(weight_map, checkpoint_.tensors[tensor].name, files_[i].name);
     }

@@ -6,6 +6,7 @@
 #include "formats/readers.h"
 #include "formats/saved/manifest.h"
 #include "formats/series.h"
+#include "formats/weight_files.h"
 #include "formats/weight_sets.h"
 #include "job/job_storage.h"
 #include "store/local/output_file.h"
@@ -60,13 +61,9 @@ class SideFiles {
 
  private:
   std::set<std::string> names_of_source(const Checkpoint& checkpoint) const {
-    std::set<std::string> names{kManifestName, kMegatronTracker};
+    std::set<std::string> names = names_within(root_, checkpoint.files);
+    names.insert({kManifestName, kMegatronTracker});
     if (checkpoint.format == "megatron_dist") names.insert({"metadata.json", "common.pt"});
-    const std::string start = path_join(root_, "");
-    for (const SourceFile& file : checkpoint.files) {
-      if (file.path.starts_with(start))
-        names.insert(split_text(file.path.substr(start.size()), '/').front());
-    }
     return names;
   }
 
