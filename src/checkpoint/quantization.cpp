@@ -237,6 +237,10 @@ std::optional<CompanionName> split_companion_name(const std::string& name) {
   return std::nullopt;
 }
 
+bool replaces_weight(std::string_view leaf) {
+  return leaf == "qweight" || leaf == "weight_packed" || leaf == "_blocks";
+}
+
 CompanionName as_companion(const Checkpoint& checkpoint, const LogicalTensor& tensor) {
   const std::string name =
       tensor.rule < 0 ? without_wrappers(tensor.name) : checkpoint.model->tensors[tensor.rule].name;
@@ -281,8 +285,7 @@ void add_companions(Model& model, const ModelConfig& config,
       auto companion = maker.make(plain, scheme, *stored);
       if (!companion) continue;
       tensors.push_back(std::move(*companion));
-      if (leaf != "qweight" && leaf != "weight_packed" && leaf != "_blocks") continue;
-      // Packed words stand in the weight's place.
+      if (!replaces_weight(leaf)) continue;
       weight.expected = false;
       weight.tied_to = -1;
     }

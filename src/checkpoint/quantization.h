@@ -19,6 +19,9 @@ struct CompanionName {
 
 std::optional<CompanionName> split_companion_name(const std::string& name);
 
+/// Whether a companion with this leaf holds the packed values, in its weight's place.
+bool replaces_weight(std::string_view leaf);
+
 /// The same for a checkpoint's tensor, whatever its layout calls it. It also knows the companions
 /// of other schemes by their form, such as "a.weight_packed". A weight itself has an empty leaf.
 CompanionName as_companion(const Checkpoint& checkpoint, const LogicalTensor& tensor);

@@ -27,7 +27,7 @@ std::map<std::string, StoredModule> modules_by_weight(const Checkpoint& checkpoi
     const bool is_plain_weight = leaf.empty() && weight.ends_with(".weight") &&
                                  !is_castable(tensor.dtype) && tensor.shape.size() >= 2;
     StoredModule& module = modules[std::move(weight)];
-    if (is_plain_weight || leaf == "qweight" || leaf == "weight_packed" || leaf == "_blocks") {
+    if (is_plain_weight || replaces_weight(leaf)) {
       module.values = &tensor;
       module.values_leaf = leaf;
     }
