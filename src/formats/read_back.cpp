@@ -36,8 +36,7 @@ void read_back_manifest(std::string_view text) {
 
 void read_back_pickle(std::string_view bytes, const StorageFinder& find_storage) {
   within(kUnreadable, [&] {
-    if (std::ssize(bytes) > Pickle::kLongest)
-      throw oversized_pickle(Pickle::kLongest / kMiB, "MiB");
+    if (std::ssize(bytes) > Pickle::kLongest) throw overlong_pickle();
     ByteCursor cursor(bytes, "pickle");
     read_state_dict(Pickle(cursor).root(), find_storage);
   });

@@ -5,6 +5,7 @@
 #include "core/address.h"
 #include "core/byte_size.h"
 #include "core/errors.h"
+#include "core/json_text.h"
 #include "core/wire.h"
 #include "core/worker_pool.h"
 
@@ -86,10 +87,9 @@ std::string Storage::read_text(const std::string& path) {
   if (const auto known = remote_texts_.find(path); known != remote_texts_.end())
     return known->second;
   std::string text = parse(path, [](const File& file) {
-    constexpr int64_t kLongestText = 64 * kMiB;
-    if (file.size() > kLongestText) {
+    if (file.size() > kLongestJson) {
       throw failure("has ", format_byte_size(file.size()), ", over the limit of ",
-                    format_byte_size(kLongestText), " for JSON; is it the right file?");
+                    format_byte_size(kLongestJson), " for JSON; is it the right file?");
     }
     return file.read({0, file.size()});
   });

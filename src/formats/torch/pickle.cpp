@@ -158,6 +158,8 @@ Error oversized_pickle(int64_t limit, std::string_view what) {
                  "; save the weights alone, or in several files");
 }
 
+Error overlong_pickle() { return oversized_pickle(Pickle::kLongest / kMiB, "MiB"); }
+
 Error damaged_pickle(std::string_view cause) {
   return failure("its pickle ", cause, "; the file is damaged, or holds no state dict");
 }

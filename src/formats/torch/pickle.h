@@ -93,4 +93,7 @@ class Pickle {
 Error damaged_pickle(std::string_view cause);
 Error oversized_pickle(int64_t limit, std::string_view what);
 
+/// For one of over `Pickle::kLongest` bytes.
+Error overlong_pickle();
+
 }  // namespace tpload

@@ -17,8 +17,6 @@ Error big_endian() {
   return failure("was saved on a big-endian machine; load it with torch and save it again");
 }
 
-Error overlong_pickle() { return oversized_pickle(Pickle::kLongest / kMiB, "MiB"); }
-
 Error missing_storage(std::string_view key) {
   return failure("its storage ", in_quotes(key), " is not in the file; copy or download it again");
 }
