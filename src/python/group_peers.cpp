@@ -31,21 +31,14 @@ nb::list as_buffers(const std::vector<Message>& messages) {
   return buffers;
 }
 
-class FutureExchange final : public Pending {
- public:
-  explicit FutureExchange(SharedObject future) : future_(std::move(future)) {}
-
-  bool done() override {
-    return in_python([&] {
-      if (!nb::cast<bool>(future_->attr("done")())) return false;
-      future_->attr("result")();
-      return true;
-    });
-  }
-
- private:
-  SharedObject future_;
-};
+/// Throws what the future's work raised.
+bool has_ended(const SharedObject& future) {
+  return in_python([&] {
+    if (!nb::cast<bool>(future->attr("done")())) return false;
+    future->attr("result")();
+    return true;
+  });
+}
 
 class GlooTransport final : public Transport {
  public:
@@ -62,8 +55,9 @@ class GlooTransport final : public Transport {
   }
 
   PendingPtr exchange(std::vector<Message> sends, std::vector<Message> receives) override {
-    return std::make_unique<FutureExchange>(in_python(
-        [&] { return share(gloo_->attr("exchange")(as_buffers(sends), as_buffers(receives))); }));
+    const SharedObject future = in_python(
+        [&] { return share(gloo_->attr("exchange")(as_buffers(sends), as_buffers(receives))); });
+    return pending_until([future] { return has_ended(future); });
   }
 
   void finish() override {}
