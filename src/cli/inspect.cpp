@@ -70,7 +70,7 @@ Table summary_table(const Checkpoint& checkpoint) {
 
 void run_inspect(const Command& command) {
   const Checkpoint checkpoint = inspect_checkpoint(command.checkpoint, command.options);
-  for (const std::string& warning : checkpoint.overlay_warnings) print_warning(warning);
+  for (const std::string& warning : warnings_of(checkpoint)) print_warning(warning);
   if (command.flag("json")) {
     std::cout << inspection_json(checkpoint);
   } else {

@@ -8,7 +8,7 @@ import torch
 
 from support.bits import byte_count
 from support.checkpoints import META_AXES, write_hf, write_meta, write_safetensors
-from support.command import run
+from support.command import WARNING, run
 from support.models import Llama
 
 
@@ -70,6 +70,19 @@ def test_text_for_people(folder):
     text = run("inspect", write_hf(folder, Llama())).succeeded().stdout
     for word in ["llama", "safetensors", "bfloat16"]:
         assert word in text
+
+
+def test_warns_as_a_load_does(folder):
+    tensors = Llama().hf_tensors()
+    write_safetensors(folder, tensors, Llama().hf_config())
+    assert WARNING not in run("inspect", folder).succeeded().stderr
+
+    tensors["model.norm.weight"] = torch.ones(3)
+    write_safetensors(folder, tensors, Llama().hf_config() | {"model_type": "granite"})
+    (folder / "adapter_model.safetensors").touch()
+    warnings = run("inspect", folder).succeeded().stderr
+    for words in ["'granite' does not fit", "'model.norm.weight'", "--adapter"]:
+        assert words in warnings
 
 
 def test_loads_no_torch_mpi_or_cuda_library(folder):
