@@ -1,4 +1,4 @@
-"""Checks that the includes under src/ point only down. docs/internals.md describes the floors."""
+"""Checks that the includes under src/ point only down. docs/contributing.md lists the floors."""
 
 import re
 import sys

@@ -22,7 +22,7 @@ struct Progress {
   std::int64_t bytes_total = 0;
 };
 
-/// Each member is the command's option of the same name; docs/command-line.md has the details.
+/// Each member is the command's option of the same name; docs/options.md lists them.
 /// Dtypes are named "fp32", "fp16" or "bf16", or as in torch.
 struct Options {
   std::optional<int> tp;  ///< By default, the ranks that are left.

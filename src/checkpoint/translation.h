@@ -8,7 +8,7 @@
 
 namespace tpload {
 
-/// What a table of configs/settings/ makes of one format's settings; see docs/settings.md.
+/// What a table of configs/settings/ makes of one format's settings; see docs/contributing.md.
 struct Translation {
   bool applies = false;  ///< Whether the table is for this kind of model.
   Json written = Json::object();

@@ -29,7 +29,7 @@ struct Declared {
   auto fields() { return std::tie(keep_fp32, keep_fp32_strict, dtype, dtype_is_final); }
 };
 
-/// Decides the dtype that each tensor is held in. docs/dtypes.md gives the rules.
+/// Decides the dtype that each tensor is held in. docs/command-line.md gives the rules.
 class DTypePolicy {
  public:
   /// Refuses an unknown dtype, and a module name that matches no tensor. `checkpoint` must outlive

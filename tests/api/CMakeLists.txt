@@ -21,6 +21,6 @@ if(TARGET tpload_cuda_objects)
     "TPLOAD_STAND_IN_GPUS=8")
 endif()
 
-# tests/e2e runs these. Linting the README's few lines would cost a parse of LibTorch's headers.
+# tests/e2e runs these. Linting the smallest of them would cost a parse of LibTorch's headers.
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
 set_target_properties(example_load PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

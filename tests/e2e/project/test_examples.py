@@ -105,7 +105,7 @@ def test_readme_shows_only_examples_that_are_run():
     names = ("load.cpp", "load.py", "load_into.py", "from_pretrained.py")
     run_here = [(EXAMPLES / name).read_text() for name in names]
     for block in blocks:
-        assert block in run_here
+        assert any(block in program for program in run_here)
 
 
 def test_a_trainer_updates_a_model_in_another_job_after_each_step(folder):

@@ -23,6 +23,14 @@ from support.web_server import WebServer
 
 pytestmark = pytest.mark.long
 
+# SGLang's own loader cannot load these here, so nothing is compared:
+# - They need CUDA, or kernels that the CPU lacks: DeepSeek-V3.2, GLM-MoE-DSA, HY-V4, EXAONE 4 and
+#   MoE, Flint, Mamba, Falcon-Mamba.
+# - It refuses the tiny checkpoint that transformers writes: DBRX, DeepSeek-V4, Dots3, Ergo, Gemma 3
+#   with vision, Gemma 3n, Gemma 4, Granite-MoE-Hybrid, Hunyuan, HY-V3, LFM3, LongCat-Flash,
+#   Mamba 2, MiMo-V2-Flash, OLMoE.
+# Not tried: families with no class in transformers, Grok's per-rank files, MXFP4, ModelOpt's
+# formats, elastic experts.
 FAMILIES = """afmoe apertus arcee beam cohere cohere2 cohere2_moe deepseek_v2 deepseek_v3
     ernie4_5_moe exaone falcon_h1 gemma gemma2 gemma3_text glm4 glm4_moe glm4_moe_lite
     gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe granitemoe_swa
