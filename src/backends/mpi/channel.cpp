@@ -3,23 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <mutex>
 
 #include "core/errors.h"
+#include "core/leak.h"
 #include "core/poll_until.h"
 
 namespace tpload {
 namespace {
 
 std::atomic<bool> peer_was_lost{false};
-
-/// For memory that an unfinished request may still touch.
-void keep_forever(std::shared_ptr<void> memory) {
-  static std::mutex mutex;
-  static auto* const kept = new std::vector<std::shared_ptr<void>>;
-  const std::lock_guard lock(mutex);
-  kept->push_back(std::move(memory));
-}
 
 bool test(MPI_Request& request) {
   int done = 0;
@@ -33,7 +25,7 @@ MPI_Comm duplicate(MPI_Comm parent, double timeout_seconds) {
   check_mpi(MPI_Comm_idup(parent, comm.get(), &request), "MPI_Comm_idup");
   if (!poll_until(timeout_seconds, [&] { return test(request); })) {
     peer_was_lost = true;
-    keep_forever(comm);
+    leak(comm);
     throw failure("not every rank joined the load within ", timeout_seconds,
                   " s; every rank of the communicator must call it, and slow starts need a longer "
                   "--timeout");
@@ -184,7 +176,7 @@ void Channel::advance_closing() {
 void Channel::give_up() {
   state_ = State::lost;
   peer_was_lost = true;
-  for (Operation& operation : operations_) keep_forever(std::move(operation.batch));
+  for (Operation& operation : operations_) leak(std::move(operation.batch));
 }
 
 bool Channel::close(std::initializer_list<Channel*> channels) noexcept {

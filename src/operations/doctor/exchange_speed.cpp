@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "core/leak.h"
 #include "core/poll_until.h"
 #include "device/host_memory.h"
 #include "job/gather.h"
@@ -85,7 +86,7 @@ Speed best_of_pairings(Job& job, const Link& link) {
 }  // namespace
 
 Speed measure_exchange(Job& job, GpuRuntime* runtime, int gpu) {
-  auto link = std::make_unique<Link>();
+  const auto link = std::make_shared<Link>();
   try {
     open_link(job, runtime, gpu, *link);
     const Speed speed = best_of_pairings(job, *link);
@@ -93,9 +94,7 @@ Speed measure_exchange(Job& job, GpuRuntime* runtime, int gpu) {
     return speed;
   } catch (...) {
     const Error verdict = job.fail(current_error());
-    // A lost peer or a stuck device may still write to the buffers.
-    [[maybe_unused]] static Link* leaked = nullptr;
-    if (link->transport != nullptr && !link->transport->abandon()) leaked = link.release();
+    if (link->transport != nullptr && !link->transport->abandon()) leak(link);
     throw Error(verdict);
   }
 }

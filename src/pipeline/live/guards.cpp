@@ -29,14 +29,6 @@ std::optional<Box> first_hole(const LogicalTensor& tensor, const Slicing& slicin
   return std::nullopt;
 }
 
-std::string as_index(const Box& box) {
-  std::vector<std::string> ranges;
-  ranges.reserve(box.ndim());
-  for (int axis = 0; axis < box.ndim(); ++axis)
-    ranges.push_back(cat(box.along(axis).begin, ':', box.along(axis).end));
-  return cat('[', join(ranges), ']');
-}
-
 struct MatrixSample {
   std::string name;
   Digest digest = 0;
@@ -80,7 +72,7 @@ void require_holders(const Checkpoint& source, const Placement& placement) {
     const LogicalTensor& tensor = source.tensors[placed.stored];
     const std::optional<Box> hole = first_hole(tensor, *placed.slicing);
     if (hole && named.insert(placed.stored).second)
-      holes.push_back(printable(tensor.name) + as_index(*hole));
+      holes.push_back(cat(printable(tensor.name), *hole));
   }
   if (holes.empty()) return;
   throw refusal("no rank holds ", join(holes, ", ", 4),
