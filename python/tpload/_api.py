@@ -151,14 +151,14 @@ def save(
     """
     from tpload._slots import describe
 
-    def work(job: _native.Job) -> None:
+    def work(job: _native.Job) -> list[str]:
         if not isinstance(weights, Weights):
             raise TypeError(f"only what tpload.load returned can be saved, not a {type(weights)}")
         slots = [describe(name, tensor) for name, tensor in weights.items()]
         settings = to_settings({"staging": staging, "timeout": timeout})
-        job.save(weights._origin, slots, os.fsencode(folder), settings, bool(force))
+        return job.save(weights._origin, slots, os.fsencode(folder), settings, bool(force))
 
-    run_job(work, group, timeout, on_progress)
+    _warn({"warnings": run_job(work, group, timeout, on_progress)})
 
 
 @atexit.register

@@ -74,10 +74,14 @@ LoadSummary load_and_save(Job& job, const std::string& path, const Options& opti
   // That finds damage before anything is written.
   if (output && !checkpoint.recorded_digests.empty()) pipeline.insist_on_check();
   pipeline.run();
-  if (output)
-    save_ranks(job, checkpoint, placement, pipeline.held(), pipeline.checks(), options.staging,
-               *output);
-  return {pipeline.report(), placement.mesh, checkpoint.saved_tp, std::ssize(placement.tensors),
+  std::vector<std::string> of_saving;
+  if (output) {
+    of_saving = save_ranks(job, checkpoint, placement, pipeline.held(), pipeline.checks(),
+                           options.staging, *output);
+  }
+  Report report = pipeline.report();
+  std::ranges::move(of_saving, std::back_inserter(report.warnings));
+  return {std::move(report), placement.mesh, checkpoint.saved_tp, std::ssize(placement.tensors),
           placement.model_dtype};
 }
 

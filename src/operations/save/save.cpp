@@ -30,7 +30,7 @@ void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
   folder.require_apart_from(checkpoint);
 }
 
-void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
+std::vector<std::string> save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
                 std::span<const HeldTensor> held, bool source_checked, int64_t staging,
                 OutputFolder& folder) {
   require_saveable(checkpoint, placement, folder);
@@ -71,8 +71,9 @@ void save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placeme
   const bool all_checked = sum_over_ranks(job, std::vector{source_checked ? 0 : 1}).front() == 0;
   if (!checkpoint.recorded_digests.empty() && !all_checked)
     require_whole_source(job, checkpoint, digests);
-  write_saved_index(job, checkpoint, placement, records, digests, folder);
+  auto warnings = write_saved_index(job, checkpoint, placement, records, digests, folder);
   folder.finish();
+  return warnings;
 }
 
 }  // namespace tpload

@@ -49,7 +49,7 @@ const Slot& take_saved(SlotsByName& left, const LogicalTensor& tensor, const Vie
 
 }  // namespace
 
-void save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tensors,
+std::vector<std::string> save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tensors,
                   const std::string& path, const Options& options, bool force,
                   const Caller& caller) {
   require_same_call(job, "save");
@@ -76,7 +76,7 @@ void save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tenso
                   " is none of those that were loaded, so it cannot be saved; remove it");
   }
   OutputFolder folder(job, path, force);
-  save_ranks(job, origin.checkpoint, origin.placement, held, origin.checked, options.staging,
+  return save_ranks(job, origin.checkpoint, origin.placement, held, origin.checked, options.staging,
              folder);
 }
 

@@ -124,7 +124,9 @@ std::vector<std::string> write_side_files(Job& job, const Checkpoint& checkpoint
   if (job.rank() == 0) {
     for (const auto& [name, text] : own) write_synced(folder.add_file(name), text);
   }
-  return found.left;
+  if (found.left.empty()) return {};
+  return {cat("not copied, as other weights, too large or unreadable: ",
+              printable(join(found.left, ", ", 12)))};
 }
 
 }  // namespace tpload

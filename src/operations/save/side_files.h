@@ -10,7 +10,7 @@ struct TextFile {
 };
 
 /// Collective. Rank 0 writes what lies beside the checkpoint and is not weights, and after that
-/// `own`, which take the place of any files of the same names. Returns what it did not copy.
+/// `own`, which take the place of any files of the same names. Returns warnings of what it left.
 std::vector<std::string> write_side_files(Job& job, const Checkpoint& checkpoint,
                                           const std::vector<TextFile>& own, OutputFolder& folder);
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+import tpload
 from support.checkpoints import write_hf
 from support.command import run
 from support.models import Llama
@@ -85,3 +86,12 @@ def test_an_adapter_alone_does_not_lose_its_config_in_silence(folder, tmp_path):
     warning = run("reshard", folder, tmp_path / "out").succeeded().stderr
     assert "adapter_config.json" in warning
     assert "--adapter" not in warning
+
+
+def test_saving_a_load_names_what_it_leaves(folder, tmp_path):
+    add_files(write_hf(folder, Llama()), {"model.gguf": "GGUF"})
+    saving = run("load", folder, "--device", "cpu", "--save", tmp_path / "command", ranks=2)
+    assert saving.succeeded().stderr.count("model.gguf") == 1
+    weights = tpload.load(folder, device="cpu")
+    with pytest.warns(tpload.LoadWarning, match=r"not copied.*model\.gguf"):
+        tpload.save(weights, tmp_path / "library")
