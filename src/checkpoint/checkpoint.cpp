@@ -258,10 +258,14 @@ std::string missing_tensors_warning(const Checkpoint& checkpoint) {
                  : "; not read: " + printable(join(checkpoint.other_sets, ", ", 4)));
 }
 
+std::string misfit_warning(const Checkpoint& checkpoint) {
+  if (checkpoint.misfit.empty()) return "";
+  return checkpoint.misfit + ", so the tensors are taken whole and unchecked";
+}
+
 std::vector<std::string> warnings_of(const Checkpoint& checkpoint) {
   std::vector<std::string> warnings = checkpoint.overlay_warnings;
-  if (!checkpoint.misfit.empty())
-    warnings.push_back(checkpoint.misfit + ", so the tensors are taken whole and unchecked");
+  warnings.push_back(misfit_warning(checkpoint));
   std::ranges::copy(checkpoint.settings_warnings, std::back_inserter(warnings));
   warnings.push_back(untranslated_args_warning(checkpoint.config));
   warnings.push_back(unused_adapter_warning(checkpoint));

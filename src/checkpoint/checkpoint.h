@@ -102,7 +102,10 @@ Checkpoint open_live(Catalog catalog, const ModelConfig& config, const OpenSetti
 /// Empty if none is missing.
 std::string missing_tensors_warning(const Checkpoint& checkpoint);
 
-/// That one, and those about settings, overlays and adapters.
+/// Empty unless the built-in architecture was set aside.
+std::string misfit_warning(const Checkpoint& checkpoint);
+
+/// Those two, and those about settings, overlays and adapters.
 std::vector<std::string> warnings_of(const Checkpoint& checkpoint);
 
 /// Says that there is no architecture, and how to supply one.

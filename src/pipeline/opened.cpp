@@ -48,6 +48,7 @@ Opened::Opened(Job& job, const Offer& offer, std::optional<Inventory>& inventory
                             .checkpoint),
       mover(job, inventory->own_file(offer), checkpoint.files, inventory->holders, hardware,
             move_settings(options), journal.timeline) {
+  if (!checkpoint.misfit.empty()) journal.warnings.push_back(misfit_warning(checkpoint));
   journal.timeline.add("open", journal.started_at);
   job.enter("plan");
 }

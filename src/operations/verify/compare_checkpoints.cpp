@@ -81,8 +81,7 @@ Verdict compare_checkpoints(Job& job, const std::string& path, const std::string
   }
   const std::vector<Difference> differences = compare_pairs(first.mover, pairs);
   Verdict verdict{std::ssize(names)};
-  for (const std::string& warning : first.checkpoint.overlay_warnings)
-    verdict.warnings.push_back({"adapter", "", warning});
+  add_opening_warnings(first.checkpoint, verdict);
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (auto finding =
             difference_found(names[i], ours.find(names[i]), theirs.find(names[i]), differences[i]))

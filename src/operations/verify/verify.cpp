@@ -69,14 +69,20 @@ void check_saved_files(Job& job, Opened& opened, Verdict& verdict) {
 
 }  // namespace
 
+void add_opening_warnings(const Checkpoint& checkpoint, Verdict& verdict) {
+  if (!checkpoint.misfit.empty())
+    verdict.warnings.push_back({"architecture", "", misfit_warning(checkpoint)});
+  for (const std::string& warning : checkpoint.overlay_warnings)
+    verdict.warnings.push_back({"adapter", "", warning});
+}
+
 Verdict verify_checkpoint(Job& job, const std::string& path, const Options& options) {
   Opened opened(job, path, host_only(options));
   const Checkpoint& checkpoint = opened.checkpoint;
   Verdict verdict{std::ssize(checkpoint.tensors)};
   if (!checkpoint.missing.empty())
     verdict.warnings.push_back({"missing", "", missing_tensors_warning(checkpoint)});
-  for (const std::string& warning : checkpoint.overlay_warnings)
-    verdict.warnings.push_back({"adapter", "", warning});
+  add_opening_warnings(checkpoint, verdict);
   job.enter("verify", checkpoint.bytes());
   scan_values(opened.mover, checkpoint, verdict);
   if (checkpoint.format == "tpload") {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "job/job.h"
 #include "operations/verify/values.h"
 
@@ -19,6 +20,9 @@ struct Verdict {
   std::vector<Finding> errors;
   std::vector<Finding> warnings;
 };
+
+/// Adds the warnings about what was taken for the checkpoint's tensors.
+void add_opening_warnings(const Checkpoint& checkpoint, Verdict& verdict);
 
 /// Collective. Reads all of a checkpoint, and checks its recorded digests, its values and its
 /// replicas. A checkpoint that cannot be opened or read throws.

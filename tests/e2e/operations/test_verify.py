@@ -176,6 +176,13 @@ def test_digests_of_another_architecture_are_a_warning(folder, tmp_path):
     )
 
 
+def test_an_architecture_that_does_not_fit_is_a_warning(folder):
+    tensors = Llama().hf_tensors() | {NORM: torch.ones(7)}
+    write_safetensors(folder, tensors, Llama().hf_config() | {"model_type": "granite"})
+    assert kinds_and_tensors(verify(folder)["warnings"]) == {("architecture", None)}
+    assert run("verify", folder, "--strict").status == 1
+
+
 def test_drifted_replica_is_a_warning_with_its_size(folder):
     shards = meta_shards(Llama(dtype=torch.float32), 3)
     shards[2]["norm.weight"][5] += 0.005
