@@ -128,9 +128,10 @@ enum class Existing : std::uint8_t { refuse, replace };
 /// Writes every rank's tensors, with their present values, as a checkpoint that loads at any mesh.
 /// The ranks are those that loaded them. Of the options, it takes `staging`, `timeout`,
 /// `cuda_stream` and `on_progress`. Returns warnings, which name the source's files that it left.
-std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder, const Options& options,
-          MPI_Comm comm, Existing existing = Existing::refuse);
-std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder, const Options& options = {},
-          Existing existing = Existing::refuse);
+std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder,
+                              const Options& options, MPI_Comm comm,
+                              Existing existing = Existing::refuse);
+std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder,
+                              const Options& options = {}, Existing existing = Existing::refuse);
 
 }  // namespace tpload

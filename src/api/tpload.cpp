@@ -184,13 +184,14 @@ Report load_into_on(const Ranks& ranks, const TensorMap& tensors, const std::str
   return report;
 }
 
-std::vector<std::string> save_on(const Ranks& ranks, const Weights& weights, const std::string& path,
-             const Options& options, Existing existing) {
+std::vector<std::string> save_on(const Ranks& ranks, const Weights& weights,
+                                 const std::string& path, const Options& options,
+                                 Existing existing) {
   std::vector<std::string> warnings;
   run_job(ranks, options, [&](Job& job) {
     if (!weights.origin) throw refusal("only the weights that tpload::load returned can be saved");
     warnings = save_weights(job, *weights.origin, as_slots(weights.tensors), path, options,
-                 existing == Existing::replace, cpp_caller());
+                            existing == Existing::replace, cpp_caller());
   });
   return warnings;
 }
@@ -241,13 +242,13 @@ Report transfer(const Source& source, const TensorMap& target, const Options& op
 
 void disconnect() { drop_what_is_kept(); }
 
-std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder, const Options& options,
-          MPI_Comm comm, Existing existing) {
+std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder,
+                              const Options& options, MPI_Comm comm, Existing existing) {
   return save_on(comm, weights, folder, options, existing);
 }
 
-std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder, const Options& options,
-          Existing existing) {
+std::vector<std::string> save(const Weights& weights, const std::filesystem::path& folder,
+                              const Options& options, Existing existing) {
   return save_on(std::nullopt, weights, folder, options, existing);
 }
 

@@ -7,21 +7,9 @@
 #include "checkpoint/overlay.h"
 #include "checkpoint/patching.h"
 #include "core/errors.h"
-#include "core/json.h"
 
 namespace tpload {
 namespace {
-
-constexpr const char* kTieKey = "tie_word_embeddings";
-
-/// Otherwise a loader of the result would drop its head for the embedding.
-void declare_untied(ModelConfig& config) {
-  if (config_file_name(config) != "config.json" || config.find(kTieKey) == false) return;
-  Json json = config.editable();
-  json[kTieKey] = false;
-  if (!config.find(cat("text_config.", kTieKey)).is_null()) json["text_config"][kTieKey] = false;
-  config = config.edited(json);
-}
 
 class AdapterMerger {
  public:

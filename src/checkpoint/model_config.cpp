@@ -50,8 +50,7 @@ Json config_for_params(Storage& storage, const Checkpoint& checkpoint, bool head
       warnings.push_back(unconfirmed_settings_warning(kMetaParams, translation.lost));
     Json config = sibling->editable();
     const bool tied = head_is_embedding || checkpoint.config.find("tied_embeddings") == true;
-    if (!tied && sibling->find("tie_word_embeddings") == true)
-      config["tie_word_embeddings"] = false;
+    if (!tied && sibling->find(kTieKey) == true) config[kTieKey] = false;
     return config;
   }
   const std::string path = printable(checkpoint.config.path());
@@ -88,6 +87,17 @@ std::string config_file_name(const ModelConfig& config) {
   if (config.text().empty()) return "";
   const bool is_params = config.find("model_type").is_null() && config.find("dim").is_number();
   return is_params || name_of(config.path()) == kMetaParams ? kMetaParams : kHfConfig;
+}
+
+void declare_untied(ModelConfig& config) {
+  if (config_file_name(config) != "config.json" || config.find(kTieKey) == false) return;
+  // In T5 and its kin, the key also says whether the decoder's output is scaled. transformers
+  // keeps a head that differs from the embedding without it.
+  if (config.find("is_encoder_decoder") == true) return;
+  Json json = config.editable();
+  json[kTieKey] = false;
+  if (!config.find(cat("text_config.", kTieKey)).is_null()) json["text_config"][kTieKey] = false;
+  config = config.edited(json);
 }
 
 std::string portable_config(const ModelConfig& config) {

@@ -7,6 +7,11 @@ namespace tpload {
 /// "config.json" or "params.json", by what it holds; empty if there is none.
 std::string config_file_name(const ModelConfig& config);
 
+inline constexpr const char* kTieKey = "tie_word_embeddings";
+
+/// For a tie that has ended. Otherwise a loader of the result would drop its head.
+void declare_untied(ModelConfig& config);
+
 /// The text of a config.json, without any choice among the files that it came with.
 std::string portable_config(const ModelConfig& config);
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "checkpoint/layout.h"
+#include "checkpoint/model_config.h"
 #include "checkpoint/quantization.h"
 #include "core/errors.h"
 
@@ -108,6 +109,7 @@ class Overlayer {
     apart.ties.clear();
     ties.erase(tie);
     append(std::move(apart));
+    declare_untied(base_.config);
   }
 
   void apply(LogicalTensor tensor, bool is_diff) {

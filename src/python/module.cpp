@@ -89,12 +89,13 @@ Transferred transfer(Job& job, const nb::object& given, const Settings& settings
   return without_gil([&] { return transfer_weights(job, party, options, python_caller()); });
 }
 
-std::vector<std::string> save(Job& job, const Origin& origin, const nb::object& slots, const nb::bytes& folder,
-          const Settings& settings, bool force) {
+std::vector<std::string> save(Job& job, const Origin& origin, const nb::object& slots,
+                              const nb::bytes& folder, const Settings& settings, bool force) {
   const std::vector<Slot> tensors = to_slots(slots);
   const std::string path = from_bytes(folder);
   const Options options = to_options(settings);
-  return without_gil([&] { return save_weights(job, origin, tensors, path, options, force, python_caller()); });
+  return without_gil(
+      [&] { return save_weights(job, origin, tensors, path, options, force, python_caller()); });
 }
 
 std::string plan_json(const nb::bytes& checkpoint, const Settings& settings) {

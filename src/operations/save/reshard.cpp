@@ -128,11 +128,10 @@ class Resharder {
     folder_.begin(checkpoint_);
     const std::vector<Manifest::RankFile> records = write_own_files(digests ? &*digests : nullptr);
     if (checks_while_writing) require_whole(*digests);
-    std::ranges::move(
-        is_saved_folder
-            ? write_saved_index(job_, checkpoint_, placement_, records, *digests, folder_)
-            : write_side_files(job_, checkpoint_, texts_, folder_),
-        std::back_inserter(journal_.warnings));
+    std::ranges::move(is_saved_folder ? write_saved_index(job_, checkpoint_, placement_, records,
+                                                          *digests, folder_)
+                                      : write_side_files(job_, checkpoint_, texts_, folder_),
+                      std::back_inserter(journal_.warnings));
     folder_.finish();
     return {placement_.mesh, std::ssize(checkpoint_.tensors), std::ssize(files_), bytes_in(files_),
             make_report(mover_, journal_, "cpu", bytes_in(own_files()))};

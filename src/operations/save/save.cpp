@@ -30,9 +30,9 @@ void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
   folder.require_apart_from(checkpoint);
 }
 
-std::vector<std::string> save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                std::span<const HeldTensor> held, bool source_checked, int64_t staging,
-                OutputFolder& folder) {
+std::vector<std::string> save_ranks(Job& job, const Checkpoint& checkpoint,
+                                    const Placement& placement, std::span<const HeldTensor> held,
+                                    bool source_checked, int64_t staging, OutputFolder& folder) {
   require_saveable(checkpoint, placement, folder);
   require_same_origin(job, checkpoint, placement);
   if (checkpoint.recorded_digests.empty()) require_whole_files(job, checkpoint);

@@ -26,13 +26,13 @@ void require_saveable(const Checkpoint& checkpoint, const Placement& placement,
 /// `job` may be a later one than that which loaded the tensors, over the same ranks. It begins and
 /// finishes `folder`. Unless the load checked its source, a damaged one is refused here. Like
 /// `save_weights`, it returns its warnings.
-std::vector<std::string> save_ranks(Job& job, const Checkpoint& checkpoint, const Placement& placement,
-                std::span<const HeldTensor> held, bool source_checked, int64_t staging,
-                OutputFolder& folder);
+std::vector<std::string> save_ranks(Job& job, const Checkpoint& checkpoint,
+                                    const Placement& placement, std::span<const HeldTensor> held,
+                                    bool source_checked, int64_t staging, OutputFolder& folder);
 
 /// Collective. `tensors` are those of a load, by name, with any values; each is contiguous.
-std::vector<std::string> save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tensors,
-                  const std::string& path, const Options& options, bool force,
-                  const Caller& caller);
+std::vector<std::string> save_weights(Job& job, const Origin& origin,
+                                      const std::vector<Slot>& tensors, const std::string& path,
+                                      const Options& options, bool force, const Caller& caller);
 
 }  // namespace tpload

@@ -49,9 +49,9 @@ const Slot& take_saved(SlotsByName& left, const LogicalTensor& tensor, const Vie
 
 }  // namespace
 
-std::vector<std::string> save_weights(Job& job, const Origin& origin, const std::vector<Slot>& tensors,
-                  const std::string& path, const Options& options, bool force,
-                  const Caller& caller) {
+std::vector<std::string> save_weights(Job& job, const Origin& origin,
+                                      const std::vector<Slot>& tensors, const std::string& path,
+                                      const Options& options, bool force, const Caller& caller) {
   require_same_call(job, "save");
   validate(options);
   require_same_ranks(job, origin);
@@ -77,7 +77,7 @@ std::vector<std::string> save_weights(Job& job, const Origin& origin, const std:
   }
   OutputFolder folder(job, path, force);
   return save_ranks(job, origin.checkpoint, origin.placement, held, origin.checked, options.staging,
-             folder);
+                    folder);
 }
 
 }  // namespace tpload

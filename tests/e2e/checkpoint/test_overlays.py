@@ -1,7 +1,10 @@
 """--overlay with full checkpoints; the format tests cover diffs."""
 
+import json
+
 import pytest
 import torch
+from transformers import T5Config, T5ForConditionalGeneration
 
 from support.bits import assert_ranks_hold
 from support.checkpoints import write_hf, write_safetensors
@@ -9,6 +12,7 @@ from support.loading import try_load
 from support.models import Llama
 from support.quantized import Fp8, Gptq, quantized
 from support.reference import slices
+from support.resharding import reshard
 
 NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
 
@@ -23,6 +27,27 @@ def test_later_checkpoints_replace_earlier_tensors_and_untie_them(folder, tmp_pa
         options += ["--overlay", write_safetensors(tmp_path / f"overlay{number}", tensors)]
     loaded = load(write_hf(folder, model), *options, ranks=3)
     assert_ranks_hold(loaded.ranks, slices(base | first | {NORM: base[NORM] * 4}, model, 3))
+
+
+def test_the_config_says_that_the_tie_has_ended(folder, tmp_path):
+    model = Llama(tied=True)
+    embedding = model.hf_tensors()[EMBEDDING]
+    overlay = write_safetensors(tmp_path / "overlay", {EMBEDDING: embedding, HEAD: -embedding})
+    out = reshard(write_hf(folder, model), tmp_path / "out", "--to", "hf", "--overlay", overlay)
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_a_t5_with_a_head_of_its_own_still_scales_its_output(folder, tmp_path):
+    config = T5Config(vocab_size=32, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+    model = T5ForConditionalGeneration(config).eval()
+    model.save_pretrained(folder)
+    model.lm_head.weight = torch.nn.Parameter(-model.shared.weight)
+    top = {"shared.weight": model.shared.weight.data, HEAD: model.lm_head.weight.data}
+    overlay = write_safetensors(tmp_path / "overlay", top)
+    out = reshard(folder, tmp_path / "out", "--to", "hf", "--overlay", overlay)
+    tokens = dict.fromkeys(["input_ids", "decoder_input_ids"], torch.arange(5)[None])
+    loaded = T5ForConditionalGeneration.from_pretrained(out)
+    torch.testing.assert_close(loaded(**tokens).logits, model(**tokens).logits)
 
 
 def test_a_tie_stored_once_replaces_both_members(folder, tmp_path, load):
