@@ -12,6 +12,7 @@
 #include "core/errors.h"
 #include "core/json.h"
 #include "core/lists.h"
+#include "core/wire.h"
 #include "formats/open_catalog.h"
 #include "formats/saved/manifest.h"
 #include "model/builtin.h"
@@ -122,8 +123,13 @@ Checkpoint understand(Storage& storage, Catalog catalog, ModelConfig config,
 Checkpoint understand_as(Storage& storage, Catalog catalog, const ModelConfig& config,
                          const Architecture& architecture) {
   std::optional<Catalog> spare;
-  if (!architecture.has_last_word() && catalog.shards.size() == 1 && !catalog.may_be_one_slice)
+  std::string spare_shards;  // A copy would take two allocations for each tensor.
+  if (!architecture.has_last_word() && catalog.shards.size() == 1 && !catalog.may_be_one_slice) {
+    auto shards = std::move(catalog.shards);
     spare = catalog;
+    spare_shards = to_wire(shards);
+    catalog.shards = std::move(shards);
+  }
   try {
     Model model = build_model(architecture, config, [&](const std::string& name) {
       return stored_rows(storage, catalog, architecture, name);
@@ -131,6 +137,7 @@ Checkpoint understand_as(Storage& storage, Catalog catalog, const ModelConfig& c
     return understand(storage, std::move(catalog), config, std::move(model));
   } catch (const Error& error) {
     if (!spare) throw;
+    WireReader{spare_shards}(spare->shards);
     Checkpoint unruled = understand(storage, std::move(*spare), config, std::nullopt);
     const std::string_view cause = error.what();
     unruled.misfit = cat("the built-in architecture ", in_quotes(architecture.name),

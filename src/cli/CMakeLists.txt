@@ -7,6 +7,7 @@ add_sources(tpload_command
   console.cpp
   doctor.cpp
   followed_torch.cpp
+  heap.cpp
   inspect.cpp
   load.cpp
   main.cpp

@@ -2,6 +2,7 @@
 
 #include "cli/console.h"
 #include "cli/followed_torch.h"
+#include "cli/heap.h"
 #include "cli/subcommand.h"
 #include "cli/watchdog.h"
 #include "core/errors.h"
@@ -93,6 +94,7 @@ int run_command(int argc, const char* const* argv) {
 int main(int argc, char** argv) {
   // A file-size limit should be a write error that names the file.
   std::signal(SIGXFSZ, SIG_IGN);
+  tpload::use_huge_pages_for_heap();
   try {
     return tpload::run_command(argc, argv);
   } catch (...) {

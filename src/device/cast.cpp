@@ -6,8 +6,8 @@
 #include "device/cast_element.h"
 
 // Highway compiles this file once for each target. Its older x86 targets truncate on the way to
-// fp16, and wider vectors gain nothing on a pass that waits for memory.
-#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+// fp16. AVX-512 gains a few percent; its later variants add nothing that a cast uses.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 #define HWY_TARGET_INCLUDE "device/cast.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
@@ -29,7 +29,7 @@ bool cast_each(const std::byte* source, std::byte* target, int64_t count) {
   return finite;
 }
 
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_NEON
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_NEON
 
 namespace hn = hwy::HWY_NAMESPACE;
 

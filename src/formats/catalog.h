@@ -89,6 +89,8 @@ struct StoredTensor {
   DType dtype = DType::uint8;
   Dims shape;
   std::vector<Piece> pieces;
+
+  auto fields() { return std::tie(name, dtype, shape, pieces); }
 };
 
 /// What a checkpoint's headers say, before any architecture is applied.

@@ -38,6 +38,12 @@ class Pipeline {
   /// The last call. Null if the recipient has work to do each time: tensors to make or to convert.
   std::shared_ptr<Arrangement> take_if_reusable();
 
+  /// The last call of a load from files. It saves copying a record for each tensor.
+  void hand_over(Checkpoint& checkpoint, Placement& placement) {
+    checkpoint = std::move(opened_.checkpoint);
+    placement = std::move(placement_);
+  }
+
   /// Refuses what cannot fit, brings in this rank's tensors, and checks them if that was asked for.
   void run();
 

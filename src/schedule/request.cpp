@@ -3,14 +3,12 @@
 namespace tpload {
 
 bool FileTraits::is_worth_reading_alone(const View& part) const {
-  constexpr int64_t kShortestCachedRun = 64 * kKiB;
-  constexpr int64_t kNarrowRun = kKiB;
+  // From this length on, a system call for each run costs less than the copies of an exchange.
+  constexpr int64_t kShortestCachedRun = 8 * kKiB;
   const int64_t run = part.run();
   if (!cached) return run >= shortest_run;
-  // Narrow columns are copied four times on their way to another rank. Reading through an equal
-  // gap costs less.
-  return run >= kShortestCachedRun || run == part.bytes() ||
-         (run < kNarrowRun && part.span() <= 2 * part.bytes());
+  // Reading through an equal gap costs less than those copies too.
+  return run >= kShortestCachedRun || part.span() <= 2 * part.bytes();
 }
 
 StagingBudget StagingBudget::divide(int64_t staging, int replicas, bool on_host, bool remote) {

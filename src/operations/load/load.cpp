@@ -11,7 +11,7 @@ namespace tpload {
 namespace {
 
 /// The process may change its working folder before it saves.
-Checkpoint with_absolute_paths(Checkpoint checkpoint) {
+void make_paths_absolute(Checkpoint& checkpoint) {
   std::error_code error;
   const std::filesystem::path here = std::filesystem::current_path(error);
   const auto make_absolute = [&](std::string& path) {
@@ -19,7 +19,6 @@ Checkpoint with_absolute_paths(Checkpoint checkpoint) {
   };
   make_absolute(checkpoint.folder);
   for (SourceFile& file : checkpoint.files) make_absolute(file.path);
-  return checkpoint;
 }
 
 }  // namespace
@@ -30,12 +29,8 @@ Loaded load_weights(Job& job, const std::string& path, const Options& options,
   Pipeline pipeline(job, path, options, {.caller = caller});
   pipeline.run();
   Loaded loaded{.report = pipeline.report(), .device_map = pipeline.device_map()};
-  Origin origin{with_absolute_paths(pipeline.checkpoint()),
-                pipeline.placement(),
-                job.rank(),
-                pipeline.own_gpu(),
-                {},
-                pipeline.checks()};
+  Origin origin{.rank = job.rank(), .gpu = pipeline.own_gpu(), .checked = pipeline.checks()};
+  loaded.tensors.reserve(pipeline.held().size());
   for (const HeldTensor& held : pipeline.held()) {
     const LogicalTensor& stored = pipeline.checkpoint().tensors[held.index];
     const auto& [base, view] = held.memory;
@@ -43,6 +38,8 @@ Loaded load_weights(Job& job, const std::string& path, const Options& options,
     for (const auto& tie : stored.ties) loaded.tensors.back().names.push_back(tie.name);
     origin.held.push_back(held.index);
   }
+  pipeline.hand_over(origin.checkpoint, origin.placement);
+  make_paths_absolute(origin.checkpoint);
   loaded.origin = std::make_shared<const Origin>(std::move(origin));
   return loaded;
 }
