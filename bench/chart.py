@@ -11,12 +11,14 @@ from results import Result
 COLOURS = {Tpload.name: "#1f6fd0", Limit.name: "#c9ced6"}
 PEER_COLOUR = "#7d8794"
 COLUMNS = 2
+INCHES_PER_BAR = 0.29
 
 
 def draw_chart(results: list[Result], path: Path) -> None:
     shown = [result for result in results if result.peers()] or results
     rows = -(-len(shown) // COLUMNS)
-    figure = Figure(figsize=(10, 2.3 * rows), layout="constrained")
+    most_bars = max(len(result.seconds) for result in shown)
+    figure = Figure(figsize=(10, (0.3 + INCHES_PER_BAR * most_bars) * rows), layout="constrained")
     for number, result in enumerate(shown, 1):
         axes = figure.add_subplot(rows, COLUMNS, number)
         names = sorted(result.seconds, key=result.median)
@@ -27,7 +29,7 @@ def draw_chart(results: list[Result], path: Path) -> None:
         bars = axes.barh(names, medians, xerr=[below, above], color=colours)
         axes.bar_label(bars, [f"{median:.2f} s" for median in medians], padding=4)
         axes.set_title(result.title, loc="left", fontweight="bold")
-        axes.set_ylim(max(len(each.seconds) for each in shown) - 0.5, -0.5)
+        axes.set_ylim(most_bars - 0.5, -0.5)
         axes.margins(x=0.15)
         axes.set_xticks([])
         axes.tick_params(left=False)

@@ -5,12 +5,15 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from packaging.version import Version
 from safetensors import safe_open
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
@@ -62,6 +65,33 @@ def with_safetensors(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensor
                 view = file.get_slice(name)[weights[name].index(rank.index, rank.count)]
                 tensors[name] = copied(view, job, rank)
     return tensors
+
+
+def with_safetensors_pread(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    tensors = {}
+    for path in job.files():
+        with safe_open(path, framework="pt", device=str(rank.device), backend="pread") as file:
+            for name in file.offset_keys():
+                # get_slice would read all of it too, and reach a GPU without pinned memory.
+                view = file.get_tensor(name)[weights[name].index(rank.index, rank.count)]
+                tensors[name] = kept(view, job, rank)
+    return tensors
+
+
+def with_safetensors_prefetch(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
+    """All files load at once. A plan can only select rows, so columns are cut on the GPU."""
+    indices = {name: weight.index(rank.index, rank.count) for name, weight in weights.items()}
+    with contextlib.ExitStack() as stack:
+        loaders = []
+        for path in job.files():
+            file: Any = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
+            plan = {name: indices[name][0] for name in file.offset_keys()}
+            loaders.append(stack.enter_context(file.prefetch(plan, device=str(rank.device))))
+        return {
+            name: kept(rows[(slice(None), *indices[name][1:])], job, rank)
+            for loader in loaders
+            for name, rows in loader
+        }
 
 
 def with_torch_load(job: Job, weights: dict[str, Weight], rank: Rank) -> Tensors:
@@ -179,6 +209,8 @@ class Peer:
     load: Load
     forms: tuple[str, ...] = ("safetensors",)
     module: str = "torch"
+    oldest: str = "0"
+    """The module's first version that has what `load` uses."""
     needs_gpu: bool = False
     takes_experts: bool = True
 
@@ -188,6 +220,8 @@ class Peer:
             return "needs a GPU"
         if find_spec(self.module) is None:
             return f"{self.module} is not installed; see bench/requirements.txt"
+        if Version(metadata.version(self.module)) < Version(self.oldest):
+            return f"needs {self.module} {self.oldest} or later; see bench/requirements.txt"
         if job.workload.model.experts and not self.takes_experts:
             return "stacks the experts, so its slices are others"
         return None
@@ -198,10 +232,18 @@ TORCH_LOAD = Peer("torch.load", with_torch_load, ("pth",))
 # Those made for GPUs come first, since a time limit cuts off the last.
 PEERS = [
     Peer("InstantTensor", with_instanttensor, module="instanttensor", needs_gpu=True),
+    Peer(
+        "safetensors prefetch",
+        with_safetensors_prefetch,
+        module="safetensors",
+        oldest="0.9.0rc1",
+        needs_gpu=True,
+    ),
     Peer("fastsafetensors", with_fastsafetensors, module="fastsafetensors"),
     Peer("Run:ai streamer", with_runai, module="runai_model_streamer"),
     SAFETENSORS,
     TORCH_LOAD,
     Peer("transformers", with_transformers, module="transformers", takes_experts=False),
     Peer("torch DCP", with_dcp, ("safetensors", "dcp")),
+    Peer("safetensors pread", with_safetensors_pread, module="safetensors", oldest="0.8"),
 ]

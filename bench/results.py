@@ -52,15 +52,15 @@ def spread(seconds: list[float]) -> str:
 
 def print_result(result: Result) -> None:
     print(f"\n{result.title}: {result.tensor_bytes / 1e9:.2f} GB")
-    print(f"  {'':18}{'median s (range)':26}{'runs':>5}{'GB/s':>6}{'/ tpload':>10}")
+    print(f"  {'':22}{'median s (range)':26}{'runs':>5}{'GB/s':>6}{'/ tpload':>10}")
     loaded = Tpload.name in result.seconds
     for name in sorted(result.seconds, key=result.median):
         median, seconds = result.median(name), result.seconds[name]
         rate = result.tensor_bytes / median / 1e9
         ratio = f"{median / result.median():10.2f}" if loaded else ""
-        print(f"  {name:18}{spread(seconds):26}{len(seconds):5}{rate:6.2f}{ratio}")
+        print(f"  {name:22}{spread(seconds):26}{len(seconds):5}{rate:6.2f}{ratio}")
     for name, reason in result.not_run.items():
-        print(f"  {name:18}not run: {reason}")
+        print(f"  {name:22}not run: {reason}")
     if loaded:
         print(f"  {_costs(result)}")
     sys.stdout.flush()

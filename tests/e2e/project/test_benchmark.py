@@ -1,6 +1,7 @@
 """The benchmark still runs, and its check of the bits can fail. Nothing here looks at a time."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -19,6 +20,8 @@ def test_every_kind_of_workload_runs(tmp_path):
     output = output_of(*BENCHMARK, "--scratch", tmp_path, "--workloads", *workloads, deadline=900)
     for contender in ["tpload", "the limit", "safetensors", "torch.load", "torch DCP"]:
         assert f"\n  {contender}  " in output
+    assert len(re.findall(r"\n  safetensors pread +\d", output)) == 2
+    assert len(re.findall(r"\n  safetensors prefetch +not run: needs a GPU", output)) == 2
 
 
 def test_a_loader_with_wrong_bits_is_caught(tmp_path):

@@ -17,6 +17,7 @@ from support.wheel import BARE, OLDEST, require_bare_machine
 KIT = ROOT / "build-kit"  # tests/install_long.sh makes it.
 HOUR = 3600
 PEERS = {"InstantTensor", "fastsafetensors", "Run:ai streamer", "safetensors", "torch DCP"}
+PEERS |= {"safetensors pread", "safetensors prefetch"}
 OURS = {"tpload", "the limit"}
 
 

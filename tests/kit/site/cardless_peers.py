@@ -1,5 +1,6 @@
 """The peers' native readers need a card. These patches put host reads under their real Python."""
 
+import contextlib
 import functools
 from itertools import pairwise
 from pathlib import Path
@@ -45,3 +46,14 @@ def patch_runai():
     from runai_model_streamer.file_streamer import device_support
 
     device_support._SUPPORTED.clear()
+
+
+def patch_safetensors():
+    from safetensors import safe_open
+
+    def prefetch(file, plan, *, device):
+        assert torch.device(device) == torch.device("cuda", torch.cuda.current_device())
+        loaded = ((name, file.get_slice(name)[rows].to(device)) for name, rows in plan.items())
+        return contextlib.closing(loaded)
+
+    safe_open.prefetch = prefetch

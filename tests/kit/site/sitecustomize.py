@@ -12,6 +12,7 @@ AFTER_IMPORT = {
     "fastsafetensors": ("cardless_peers", "patch_fastsafetensors"),
     "instanttensor": ("cardless_peers", "patch_instanttensor"),
     "runai_model_streamer": ("cardless_peers", "patch_runai"),
+    "safetensors": ("cardless_peers", "patch_safetensors"),
 }
 
 
