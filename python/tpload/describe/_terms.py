@@ -152,15 +152,3 @@ def choice(test: Term, yes: Term, no: Term) -> Term:
     if yes in (TRUE, FALSE):
         return call("||", test, no) if yes == TRUE else call("&&", negated(test), no)
     return call("if", test, yes, no)
-
-
-def product(terms: list[Term]) -> Term:
-    result = ONE
-    for term in terms:
-        if term != ONE:
-            result = term if result == ONE else call("*", result, term)
-    return result
-
-
-def factors(term: Term) -> list[Term]:
-    return [each for part in term.terms for each in factors(part)] if term.sign == "*" else [term]
