@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpload._conversions import CASTABLE
 from tpload._errors import RequestError
 from tpload._module import Member, members_of
-from tpload._slots import castable_named
+from tpload._slots import CASTABLE, castable_named
 from tpload._transformers import built_again, is_pretrained, models_within, without_wrappers
 
 

@@ -14,7 +14,7 @@ from tpload import _excerpts
 from tpload._errors import RequestError
 from tpload._excerpts import Dims, NotBoxesError
 from tpload._recording import Recorded, stored_tensor
-from tpload._slots import Assembly, Stored
+from tpload._slots import Assembly, Stored, is_cast_on_the_way
 
 ChooseDType: TypeAlias = Callable[[Stored, str, Any], torch.dtype]
 """What a stored tensor is cast to, given its name in the model and its converter, if any."""
@@ -171,10 +171,3 @@ def _in_transformers_order(stored: Sequence[Stored]) -> list[int]:
     place = {component: i for i, component in enumerate(components)}.__getitem__
     keys = [tuple(map(place, name)) for name in names]
     return sorted(range(len(stored)), key=keys.__getitem__)
-
-
-CASTABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-
-
-def is_cast_on_the_way(stored: torch.dtype, wanted: torch.dtype) -> bool:
-    return stored == wanted or (stored in CASTABLE and wanted in CASTABLE)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tpload import _native, _transformers
-from tpload._conversions import Conversions, Fallback, Input, is_cast_on_the_way
+from tpload._conversions import Conversions, Fallback, Input
 from tpload._dtensor import cut_out
 from tpload._errors import RequestError
 from tpload._options import Settings, to_settings
@@ -26,6 +26,7 @@ from tpload._slots import (
     Stored,
     device_numbered,
     dtype_named,
+    is_cast_on_the_way,
     stored_in,
 )
 

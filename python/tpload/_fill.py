@@ -12,13 +12,21 @@ from torch import nn
 
 from tpload import _transformers
 from tpload._buffers import rebuild_buffers
-from tpload._conversions import Conversions, is_cast_on_the_way
+from tpload._conversions import Conversions
 from tpload._delivery import Delivery, Supplier
 from tpload._dtensor import is_dtensor, local_part, with_local_part
 from tpload._errors import RequestError
 from tpload._module import Member, members_of
 from tpload._results import Filled
-from tpload._slots import Slot, Stored, castable_named, describe, dtype_named, number_ties
+from tpload._slots import (
+    Slot,
+    Stored,
+    castable_named,
+    describe,
+    dtype_named,
+    is_cast_on_the_way,
+    number_ties,
+)
 
 
 class Filler:

@@ -14,11 +14,11 @@ from transformers.integrations import accelerate, deepspeed
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from tpload import _native, _transformers
-from tpload._conversions import CASTABLE, Conversions
+from tpload._conversions import Conversions
 from tpload._delivery import Delivery
 from tpload._errors import RequestError
 from tpload._module import members_of
-from tpload._slots import HOST, ON_DISK, Slot, Stored, describe, dtype_named, number_ties
+from tpload._slots import CASTABLE, HOST, ON_DISK, Slot, Stored, describe, dtype_named, number_ties
 
 
 class PretrainedFill:

@@ -28,6 +28,7 @@ _CASTABLE_NAMES = {
     }.items()
     for name in names
 }
+CASTABLE = frozenset(_CASTABLE_NAMES.values())
 
 
 class Storage(NamedTuple):
@@ -125,6 +126,10 @@ def stored_in(listing: Listing) -> list[Stored]:
 def castable_named(option: object) -> torch.dtype | None:
     """None for "auto", and for anything that weights are not cast to."""
     return _CASTABLE_NAMES.get(str(option).removeprefix("torch."))
+
+
+def is_cast_on_the_way(stored: torch.dtype, wanted: torch.dtype) -> bool:
+    return stored == wanted or (stored in CASTABLE and wanted in CASTABLE)
 
 
 def device_numbered(gpu: int) -> torch.device:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from tpload._conversions import is_cast_on_the_way
 from tpload._excerpts import NotBoxesError
 from tpload._recording import Recorded
+from tpload._slots import is_cast_on_the_way
 
 REARRANGING = frozenset(
     """T mT __getitem__ cat chunk clone concat concatenate contiguous data detach flatten moveaxis
