@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 
 from tpload import _native, _transformers
+from tpload._collector import collector_paused
 from tpload._conversions import Conversions, Fallback, Input
 from tpload._dtensor import cut_out
 from tpload._errors import RequestError
@@ -81,7 +81,7 @@ class Delivery:
             self._adapt if self._convert else None,
             adapts_alone,
         )
-        with _collector_paused() if self._convert else contextlib.nullcontext():
+        with collector_paused() if self._convert else contextlib.nullcontext():
             filled = supply(to_settings(options), recipient)
         self._collect(filled.fillings)
         report = json.loads(filled.report)
@@ -174,19 +174,6 @@ class Delivery:
             )
         part = cut_out(whole, region) if region else whole.contiguous()
         self.tensors |= dict.fromkeys((slot.name for slot in slots), part)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Each stored tensor makes a few objects, and every so many have it walk all that torch and
-    transformers hold. With 50,000 tensors, that would take as long as the rest."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _slot_for_input(given: Input, target: Slot) -> Slot:

@@ -11,7 +11,7 @@ from types import FrameType
 import torch
 from torch.distributed import ProcessGroup
 
-from tpload._delivery import _collector_paused
+from tpload._collector import collector_paused
 from tpload._engines.files import Part
 from tpload._engines.loader_state import frames_of_callers
 from tpload._engines.notes import Notebook
@@ -77,7 +77,7 @@ class Feed:
 
     def open(self, source: Source, part: Part | None = None) -> dict[str, Entry]:
         """By the names that transformers would save them under."""
-        with unobserved(), _collector_paused():
+        with unobserved(), collector_paused():
             tensors, is_as_held = self.rounds.contents(source)
             if is_as_held and source.converts and "layout" not in source.options:
                 # A training run may hold its experts stacked. An unknown model has no layouts.

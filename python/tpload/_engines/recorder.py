@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from tpload._delivery import _collector_paused
+from tpload._collector import collector_paused
 from tpload._engines import placeholders
 from tpload._engines.placeholders import Call, Form, Node, Placeholder, leaves, name_of, node_of
 from tpload._engines.supply import Supply, unobserved
@@ -70,7 +70,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with _collector_paused(), _Calls(self), _Operators(self):
+        with collector_paused(), _Calls(self), _Operators(self):
             yield
         self._placeholders.make_real()
         self.catch_up()
