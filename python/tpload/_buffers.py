@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tpload._errors import RequestError
-from tpload._module import Member, members_of
+from tpload._module import Member, members_of, on_meta
 from tpload._slots import CASTABLE, castable_named
 from tpload._transformers import built_again, is_pretrained, models_within, without_wrappers
 
@@ -81,19 +81,12 @@ def _initialize_nearby(
 def _initialize(maker: Any, module: nn.Module, buffers: list[Member]) -> dict[str, torch.Tensor]:
     """Runs the model's initialiser on one module, whose other tensors are meanwhile on meta."""
     owner = buffers[0].owner
-    members = list(members_of(module))
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         blanks = {each.attribute: torch.empty_like(each.tensor, device="cpu") for each in buffers}
-        try:
-            for member in members:
-                absent = torch.empty(member.tensor.shape, dtype=member.tensor.dtype, device="meta")
-                member.put(member.successor(absent))
+        with on_meta([(each, each.tensor.dtype) for each in members_of(module)]):
             owner._buffers.update(blanks)
             maker._init_weights(module)
             made = {attribute: owner.get_buffer(attribute) for attribute in blanks}
-        finally:
-            for member in members:
-                member.put(member.tensor)
     return {
         attribute: tensor
         for attribute, tensor in made.items()

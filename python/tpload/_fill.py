@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from tpload._conversions import Conversions
 from tpload._delivery import Delivery, Supplier
 from tpload._dtensor import is_dtensor, local_part, with_local_part
 from tpload._errors import RequestError
-from tpload._module import Member, members_of
+from tpload._module import Member, members_of, on_meta
 from tpload._results import Filled
 from tpload._slots import (
     Slot,
@@ -49,7 +48,8 @@ class Filler:
         self._follow_mesh()
         convert = None if self._pretrained is None else self._convert
         delivery = Delivery(self._model, self._slots, convert)
-        with self._showing_new_dtypes():
+        # A converter may cast to the dtype that it finds in the model.
+        with on_meta(self._new_dtypes()):
             self._result = delivery.run(supply, self._options, strict=self._strict)
         for name in delivery.written:
             if not self._members[name].tensor.is_inference():
@@ -82,21 +82,9 @@ class Filler:
             for slot, tie in zip(slots, ties, strict=True)
         ]
 
-    @contextlib.contextmanager
-    def _showing_new_dtypes(self) -> Iterator[None]:
-        """A converter may cast to the dtype that it finds in the model."""
-        dtypes = {slot.name: dtype_named(slot.dtype) for slot in self._slots}
-        changed = [
-            each for each in self._members.values() if each.tensor.dtype != dtypes[each.name]
-        ]
-        try:
-            for member in changed:
-                absent = torch.empty(member.tensor.shape, dtype=dtypes[member.name], device="meta")
-                member.put(member.successor(absent))
-            yield
-        finally:
-            for member in changed:
-                member.put(member.tensor)
+    def _new_dtypes(self) -> list[tuple[Member, torch.dtype]]:
+        wanted = [(self._members[slot.name], dtype_named(slot.dtype)) for slot in self._slots]
+        return [(member, dtype) for member, dtype in wanted if member.tensor.dtype != dtype]
 
     def _convert(self, stored: list[Stored], is_as_held: bool) -> tuple[Conversions, list[Slot]]:
         dtypes = {

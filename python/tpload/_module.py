@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,3 +43,16 @@ def members_of(model: nn.Module) -> Iterator[Member]:
         for attribute, tensor in (module._parameters | module._buffers).items():
             if tensor is not None:
                 yield Member(f"{prefix}.{attribute}".lstrip("."), module, attribute, tensor)
+
+
+@contextlib.contextmanager
+def on_meta(members: Sequence[tuple[Member, torch.dtype]]) -> Iterator[None]:
+    """Meanwhile each has that dtype and no values. Afterwards it is as before, whatever was put."""
+    try:
+        for member, dtype in members:
+            absent = torch.empty(member.tensor.shape, dtype=dtype, device="meta")
+            member.put(member.successor(absent))
+        yield
+    finally:
+        for member, _ in members:
+            member.put(member.tensor)
