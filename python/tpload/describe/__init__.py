@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from tpload._errors import Error
 from tpload.describe import _declarations
-from tpload.describe._document import Document, as_text
-from tpload.describe._family import find_family, nested
+from tpload.describe._document import Document, as_text, nested
+from tpload.describe._family import find_family
 from tpload.describe._inheritance import IN_MEMORY, shortest, unrolled
 from tpload.describe._rules import Rules, find_rules
 from tpload.describe._samples import Sample, Sampler

@@ -12,13 +12,22 @@ Document: TypeAlias = dict[Path, Any]
 WIDEST_LINE = 120
 
 
-def as_json(document: Document) -> dict[str, Any]:
+def _tree(document: Document) -> dict[str, Any]:
     root: dict[str, Any] = {}
     for (*path, leaf), value in document.items():
         holder = root
         for step in path:
             holder = holder.setdefault(step, {})
         holder[leaf] = dict(value) if isinstance(value, dict) else value
+    return root
+
+
+def nested(dotted: dict[str, Any]) -> dict[str, Any]:
+    return _tree({tuple(name.split(".")): value for name, value in dotted.items()})
+
+
+def as_json(document: Document) -> dict[str, Any]:
+    root = _tree(document)
     if "modules" in root:
         root["modules"] = _shortened(root["modules"])
     return root

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from tpload import _model_source
 from tpload._errors import RequestError
+from tpload.describe._document import nested
 from tpload.describe._tracing import SECTION, untraced
 
 
@@ -108,17 +109,6 @@ def flat(given: dict[str, Any], sections: dict[str, Any], prefix: str = "") -> d
         else:
             found[prefix + name] = value
     return found
-
-
-def nested(given: dict[str, Any]) -> dict[str, Any]:
-    root: dict[str, Any] = {}
-    for name, value in given.items():
-        *path, leaf = name.split(".")
-        holder = root
-        for step in path:
-            holder = holder.setdefault(step, {})
-        holder[leaf] = value
-    return root
 
 
 def with_members(settings: dict[str, Any]) -> dict[str, Any]:

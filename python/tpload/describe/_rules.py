@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from tpload.describe._document import nested
 from tpload.describe._fit import Fitter, Row
-from tpload.describe._observation import Observation, Seen
+from tpload.describe._observation import Seen
 from tpload.describe._samples import Sampler
 from tpload.describe._sizes import Sizes, plausible_tests
 from tpload.describe._splits import NOT_UNDERSTOOD
@@ -61,17 +62,6 @@ def find_rules(sampler: Sampler) -> Rules:
     return _RuleFinder(sampler).find()
 
 
-def _tree_of(model: Observation) -> dict[str, Any]:
-    root: dict[str, Any] = {}
-    for name, seen in model.tensors.items():
-        *path, leaf = name.split(".")
-        module = root
-        for step in path:
-            module = module.setdefault(step, {})
-        module[leaf] = seen
-    return root
-
-
 def _tensors_in(content: Any) -> Iterator[Seen]:
     if isinstance(content, Seen):
         yield content
@@ -93,7 +83,7 @@ class _RuleFinder:
 
     def find(self) -> Rules:
         roots = [
-            Instance(Row(number), _tree_of(each.model))
+            Instance(Row(number), nested(each.model.tensors))
             for number, each in enumerate(self._samples)
             if each.model
         ]
