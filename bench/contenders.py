@@ -7,26 +7,22 @@ import math
 import os
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file
 
 from bits import Fingerprints, fingerprints
 from limit import DiskRead, PinnedCopy, read_share
 from peers import Peer, still_in_files
-from ranks import LoadError, Rank, on_ranks
+from ranks import LoadError, Rank, on_ranks, span, timed
 from workloads import Job
 
 if TYPE_CHECKING:
     from tpload import Weights
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -80,22 +76,6 @@ def _saved_by(rank: int, folder: Path) -> Fingerprints:
     return held
 
 
-def _timed(rank: Rank, work: Callable[[], Result]) -> tuple[list[float], Result]:
-    """The ranks meet over gloo, so NCCL's start counts for whoever uses it."""
-    dist.all_reduce(torch.zeros(1))
-    start = time.monotonic()
-    result = work()
-    if rank.device.type == "cuda":
-        torch.cuda.synchronize()
-    end = time.monotonic()
-    dist.all_reduce(torch.zeros(1))  # Leaving early would free a core for the ranks still loading.
-    return [start, end], result
-
-
-def _span(times: list[list[float]]) -> float:
-    return max(end for _, end in times) - min(start for start, _ in times)
-
-
 def with_tpload(job: Job, rank: Rank) -> "Weights":
     import tpload  # The host's benchmark does without the package.
 
@@ -114,13 +94,13 @@ class TploadInPython:
     def load(self, job: Job, check: bool, seconds: float) -> Run:
         work = functools.partial(self._run_rank, job, check)
         times, held, reports = zip(*on_ranks(job.ranks, job.device, work, seconds), strict=True)
-        return Run(_span(list(times)), list(held) if check else None, reports[0])
+        return Run(span(list(times)), list(held) if check else None, reports[0])
 
     def _run_rank(
         self, job: Job, check: bool, rank: Rank
     ) -> tuple[list[float], Fingerprints, dict[str, Any]]:
         importlib.import_module("tpload")
-        times, weights = _timed(rank, lambda: with_tpload(job, rank))
+        times, weights = timed(rank, lambda: with_tpload(job, rank))
         return times, _checked(weights, rank) if check else {}, weights.report
 
 
@@ -143,12 +123,12 @@ class PeerContender:
         work = functools.partial(self._run_rank, job, check)
         ranks = on_ranks(job.ranks, job.device, work, seconds)
         held = [found for _, found in ranks] if check else None
-        return Run(_span([times for times, _ in ranks]), held)
+        return Run(span([times for times, _ in ranks]), held)
 
     def _run_rank(self, job: Job, check: bool, rank: Rank) -> tuple[list[float], Fingerprints]:
         importlib.import_module(self.peer.module)  # So that no clock counts it.
         weights = {weight.name: weight for weight in job.workload.model.weights()}
-        times, tensors = _timed(rank, lambda: self.peer.load(job, weights, rank))
+        times, tensors = timed(rank, lambda: self.peer.load(job, weights, rank))
         if lazy := still_in_files(tensors, job.checkpoint):
             raise RuntimeError(f"{self.name} left {lazy[0]} in the mapped file")
         return times, _checked(tensors, rank) if check else {}
@@ -160,10 +140,10 @@ class Limit:
 
     def load(self, job: Job, check: bool, seconds: float) -> Run:
         work = functools.partial(self._run_rank, job)
-        return Run(_span(on_ranks(job.ranks, job.device, work, seconds)))
+        return Run(span(on_ranks(job.ranks, job.device, work, seconds)))
 
     def _run_rank(self, job: Job, rank: Rank) -> list[float]:
         if job.device == "cuda":
             bare = DiskRead(job, rank) if job.workload.cold else PinnedCopy(job, rank)
-            return _timed(rank, bare)[0]
-        return _timed(rank, lambda: read_share(job, rank))[0]
+            return timed(rank, bare)[0]
+        return timed(rank, lambda: read_share(job, rank))[0]

@@ -19,11 +19,10 @@ from torch.distributed.tensor import DTensor
 
 from bits import Fingerprints, fingerprints, require_equal
 from checkpoints import write_checkpoint
-from contenders import _span, _timed
 from page_cache import cache_state
 from peers import still_in_files
 from priming import primed
-from ranks import Rank, on_ranks
+from ranks import Rank, on_ranks, span, timed
 from results import spread
 from workloads import WORKLOADS, Job
 
@@ -73,7 +72,7 @@ def load_on_rank(job: Job, library: str, by_experts: bool, check: bool, rank: Ra
         mapped = still_in_files(tensors, job.checkpoint)
         return returned_at, tensors | {name: tensors[name].clone() for name in mapped}
 
-    (start, end), (returned_at, tensors) = _timed(rank, load)
+    (start, end), (returned_at, tensors) = timed(rank, load)
     times = {library: [start, returned_at]}
     if library != TPLOAD:
         times[IN_MEMORY] = [start, end]
@@ -93,7 +92,7 @@ def measure(job: Job, by_experts: bool, repeats: int) -> dict[str, list[float]]:
                     ranks = on_ranks(job.ranks, job.device, work)
                 held[library] = [each.held for each in ranks]
                 for name in ranks[0].times:
-                    seconds[name].append(_span([each.times[name] for each in ranks]))
+                    seconds[name].append(span([each.times[name] for each in ranks]))
             require_equal(held[TPLOAD], held[RETURNED])
     return seconds
 

@@ -54,6 +54,23 @@ def on_ranks(
         return [pickle.loads(Path(folder, str(index)).read_bytes()) for index in range(count)]
 
 
+def timed(rank: Rank, work: Callable[[], Result]) -> tuple[list[float], Result]:
+    """The ranks meet over gloo, so NCCL's start counts for whoever uses it."""
+    dist.all_reduce(torch.zeros(1))
+    start = time.monotonic()
+    result = work()
+    if rank.device.type == "cuda":
+        torch.cuda.synchronize()
+    end = time.monotonic()
+    dist.all_reduce(torch.zeros(1))  # Leaving early would free a core for the ranks still loading.
+    return [start, end], result
+
+
+def span(times: list[list[float]]) -> float:
+    """From the first rank's start to the last one's end."""
+    return max(end for _, end in times) - min(start for start, _ in times)
+
+
 def _wait(ranks: Any, seconds: float) -> None:
     end = time.monotonic() + seconds
     try:

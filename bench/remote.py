@@ -22,8 +22,7 @@ import torch.distributed as dist
 
 from bits import Fingerprints, expected_fingerprints, fingerprints, require_equal
 from checkpoints import write_checkpoint
-from contenders import _span, _timed
-from ranks import Rank, on_ranks
+from ranks import Rank, on_ranks, span, timed
 from results import spread
 from slow_link import SlowLink
 from workloads import WORKLOADS, Job
@@ -77,7 +76,7 @@ def s3_support() -> Any:
 def load_on_rank(load: Contender, job: Job, rank: Rank) -> tuple[list[float], Fingerprints]:
     # No clock counts an import.
     importlib.import_module("runai_model_streamer" if hasattr(load, "func") else "tpload")
-    times, tensors = _timed(rank, lambda: load(job, rank))
+    times, tensors = timed(rank, lambda: load(job, rank))
     return list(times), fingerprints(tensors)
 
 
@@ -96,7 +95,7 @@ def measure(job: Job, link: SlowLink, repeats: int) -> dict[str, dict[str, list[
             before = link.bytes_carried
             ranks = on_ranks(job.ranks, "cpu", functools.partial(load_on_rank, load, job), 900)
             require_equal([held for _, held in ranks], expected)
-            figures[name]["seconds"].append(_span([times for times, _ in ranks]))
+            figures[name]["seconds"].append(span([times for times, _ in ranks]))
             figures[name]["bytes"].append(link.bytes_carried - before)
             shutil.rmtree(job.checkpoint.with_name("download"), ignore_errors=True)
     return figures

@@ -23,9 +23,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from bits import expected_fingerprints, fingerprints, require_equal
 from checkpoints import placement_of
-from contenders import _span, _timed
 from models import Model
-from ranks import Rank, on_ranks
+from ranks import Rank, on_ranks, span, timed
 from results import spread
 from workloads import WORKLOADS
 
@@ -118,7 +117,7 @@ def measure_on_rank(model: Model, repeats: int, scratch: Path, rank: Rank) -> Ti
         is_checked = not side.holds and name != BARE and turn <= len(contenders)
         for tensor in local.values() if is_checked else ():
             tensor.zero_()
-        times.setdefault(name, []).append(_timed(rank, work)[0])
+        times.setdefault(name, []).append(timed(rank, work)[0])
         if is_checked:
             expected = expected_fingerprints(model, torch.bfloat16, len(WANTERS))
             require_equal([fingerprints(local)], [expected[WANTERS.index(rank.index)]])
@@ -140,7 +139,7 @@ def main() -> None:
         work = functools.partial(measure_on_rank, model, arguments.repeats, Path(scratch))
         ranks = on_ranks(len(HOLDERS + WANTERS), "cpu", work)
     seconds = {
-        name: [_span(list(run)) for run in zip(*(each[name] for each in ranks), strict=True)]
+        name: [span(list(run)) for run in zip(*(each[name] for each in ranks), strict=True)]
         for name in ranks[0]
     }
     print(f"{model.tensor_bytes() / 1e9:.1f} GB from 2 ranks to 2 others")
