@@ -116,9 +116,11 @@ def listed_in(model: nn.Module, attribute: str) -> Callable[[str], bool]:
 def leftovers(model: nn.Module) -> Callable[[str], bool]:
     """Tells the stored names that the model has no use for, such as buffers that it now makes."""
     is_declared = listed_in(model, "_keys_to_ignore_on_load_unexpected")
-    made = {
-        "." + ".".join(member.name.split(".")[-2:])
-        for member in members_of(model)
-        if not member.is_persistent
-    }
-    return lambda name: is_declared(name) or f".{name}".endswith(tuple(made))
+    made = [member.name for member in members_of(model) if not member.is_persistent]
+    # A buffer may have moved with its module, as rotary tables have. A bare name says too little.
+    endings = tuple({"." + ".".join(name.split(".")[-2:]) for name in made if "." in name})
+    starts = ("", f"{base_prefix(model)}.")
+    at_top = {start + name for start in starts for name in made if "." not in name}
+    return lambda name: (
+        is_declared(name) or f".{name}".endswith(endings) or without_wrappers(name) in at_top
+    )

@@ -219,6 +219,17 @@ def test_load_into_lists_all_that_does_not_fit(folder):
     assert not tensors["absent"].any()
 
 
+def test_a_computed_buffer_excuses_only_its_own_stored_tensor(folder):
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(2, 2, bias=False)})
+    model.base_model_prefix = "base"
+    model.register_buffer("scale", torch.ones(2), persistent=False)
+    stored = {name: torch.ones(2) for name in ("scale", "base.scale", "layer.scale")}
+    write_safetensors(folder, stored | {"layer.weight": torch.ones(2, 2)})
+    with pytest.raises(ValueError, match=r"(?s)unexpected.*layer\.scale"):
+        tpload.load_into(model, folder)
+    assert tpload.load_into(model, folder, strict=False).unexpected == ["layer.scale"]
+
+
 def test_hundreds_of_misfits_are_told_by_kind(folder):
     names = [f"layers.{layer}.{kind}.weight" for layer in range(100) for kind in ["up", "down"]]
     write_safetensors(folder, {name: torch.ones(2) for name in names})
