@@ -113,6 +113,7 @@ class Filler:
 
     def _take(self, tensors: dict[str, torch.Tensor]) -> None:
         """What went to disk stays on meta, in the dtype to which accelerate will cast it."""
+        self._require_one_value_each(tensors)
         successors: dict[int, torch.Tensor] = {}
         for name, tensor in tensors.items():
             member = self._members[name]
@@ -123,6 +124,18 @@ class Filler:
             if id(tensor) not in successors:
                 successors[id(tensor)] = member.successor(with_local_part(member.tensor, tensor))
             self._replacements.append((member, successors[id(tensor)]))
+
+    def _require_one_value_each(self, tensors: dict[str, torch.Tensor]) -> None:
+        """A tie can come undone, but a module under two names has one place for each tensor."""
+        firsts: dict[tuple[int, str], str] = {}
+        for name, tensor in tensors.items():
+            member = self._members[name]
+            first = firsts.setdefault((id(member.owner), member.attribute), name)
+            if _are_known_to_differ(tensors[first], tensor):
+                raise RequestError(
+                    f"{name!r} and {first!r} are one tensor of one module here, and come with "
+                    "different values; give each name a module of its own"
+                )
 
     def _follow_mesh(self) -> None:
         """A new DTensor belongs on its mesh's kind of device."""
@@ -143,6 +156,12 @@ class Filler:
             if self._is_hollow and not member.is_persistent and not member.tensor.is_meta
         ]
         self._replacements += [(member, each.to(device)) for member, each in kept + self._rebuilt]
+
+
+def _are_known_to_differ(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b or a.is_meta or b.is_meta or a.dtype != b.dtype:
+        return False
+    return not torch.equal(*(each.cpu().flatten().view(torch.uint8) for each in (a, b)))
 
 
 def _built_in(model: Any, slots: list[Slot]) -> str | None:

@@ -278,6 +278,21 @@ def test_a_tie_that_is_stored_twice_must_agree(tmp_path):
         tpload.load_into(tied, write_safetensors(tmp_path / "apart", stored), staging="1MiB")
 
 
+@pytest.mark.parametrize("device_map", [None, {"": "cpu"}], ids=["plain", "mapped"])
+def test_a_module_with_two_names_must_be_stored_alike(tmp_path, device_map):
+    def load(folder, second):
+        stored = {"a.weight": torch.ones(2, 2), "b.weight": second}
+        path = write_safetensors(tmp_path / folder, stored)
+        tpload.load_into(model, path, device="cpu", device_map=device_map)
+
+    model = torch.nn.ModuleDict(dict.fromkeys("ab", torch.nn.Linear(2, 2, False, device="meta")))
+    with pytest.raises(ValueError, match=r"'b\.weight' and 'a\.weight'.*different values"):
+        load("apart", torch.zeros(2, 2))
+    assert model.a.weight.is_meta
+    load("equal", torch.ones(2, 2))
+    assert model.a.weight.all()
+
+
 def test_save_writes_present_values_and_keeps_what_is_there(folder, llama, tmp_path):
     weights = tpload.load(folder, device="cpu")
     tpload.save(weights, tmp_path / "saved")
