@@ -219,6 +219,17 @@ def test_load_into_lists_all_that_does_not_fit(folder):
     assert not tensors["absent"].any()
 
 
+def test_a_computed_buffer_excuses_only_its_own_stored_tensor(folder):
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(2, 2, bias=False)})
+    model.base_model_prefix = "base"
+    model.register_buffer("scale", torch.ones(2), persistent=False)
+    stored = {name: torch.ones(2) for name in ("scale", "base.scale", "layer.scale")}
+    write_safetensors(folder, stored | {"layer.weight": torch.ones(2, 2)})
+    with pytest.raises(ValueError, match=r"(?s)unexpected.*layer\.scale"):
+        tpload.load_into(model, folder)
+    assert tpload.load_into(model, folder, strict=False).unexpected == ["layer.scale"]
+
+
 def test_hundreds_of_misfits_are_told_by_kind(folder):
     names = [f"layers.{layer}.{kind}.weight" for layer in range(100) for kind in ["up", "down"]]
     write_safetensors(folder, {name: torch.ones(2) for name in names})
@@ -265,6 +276,21 @@ def test_a_tie_that_is_stored_twice_must_agree(tmp_path):
     stored["b"][-1] = 0
     with pytest.raises(ValueError, match="stored with different values"):
         tpload.load_into(tied, write_safetensors(tmp_path / "apart", stored), staging="1MiB")
+
+
+@pytest.mark.parametrize("device_map", [None, {"": "cpu"}], ids=["plain", "mapped"])
+def test_a_module_with_two_names_must_be_stored_alike(tmp_path, device_map):
+    def load(folder, second):
+        stored = {"a.weight": torch.ones(2, 2), "b.weight": second}
+        path = write_safetensors(tmp_path / folder, stored)
+        tpload.load_into(model, path, device="cpu", device_map=device_map)
+
+    model = torch.nn.ModuleDict(dict.fromkeys("ab", torch.nn.Linear(2, 2, False, device="meta")))
+    with pytest.raises(ValueError, match=r"'b\.weight' and 'a\.weight'.*different values"):
+        load("apart", torch.zeros(2, 2))
+    assert model.a.weight.is_meta
+    load("equal", torch.ones(2, 2))
+    assert model.a.weight.all()
 
 
 def test_save_writes_present_values_and_keeps_what_is_there(folder, llama, tmp_path):
