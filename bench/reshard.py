@@ -1,4 +1,4 @@
-"""Times reshard against cp plus sync, and a warm load with and without --verify."""
+"""Times reshard against cp plus sync, and a warm load on two ranks with and without --verify."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from checkpoints import write_checkpoint
+from checkpoints import write_checkpoint, write_hybrid
 from models import LLAMA_1B, TINY
 from page_cache import cache_state
 from priming import primed
@@ -21,8 +21,9 @@ from results import MIB, verdict
 
 STAGING = "128MiB"
 MOST_EXTRA_MIB = 256
-MOST_COPY_RATIO = 1.5
-MOST_VERIFY_RATIO = 2
+MOST_COPY_RATIO = 1.15
+MOST_VERIFY_RATIO = 1.3
+TWO_RANKS = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
 
 
 def seconds_of(*commands: list[str | Path]) -> float:
@@ -54,7 +55,7 @@ class Bench:
 
     def load(self, source: Path, *options: str) -> float:
         """The report's time, with the second pass of --verify added."""
-        seconds_of(self.command("load", source, "--device", "cpu", *options))
+        seconds_of([*TWO_RANKS, *self.command("load", source, "--device", "cpu", *options)])
         return float(self.report()["seconds"] + self.report()["phases"].get("verify", 0))
 
     def medians(self, source: Path, contenders: dict[str, Callable[[], float]]) -> list[float]:
@@ -70,7 +71,7 @@ class Bench:
                         times[name].append(contenders[name]())
         for name, series in times.items():
             print(
-                f"{name:32} median {statistics.median(series):.3f} s "
+                f"{name:36} median {statistics.median(series):.3f} s "
                 f"(from {min(series):.3f} to {max(series):.3f})"
             )
         return [statistics.median(series) for series in times.values()]
@@ -93,7 +94,8 @@ def compare_with_copy(bench: Bench, source: Path, tiny: Path, options: list[str]
 
     shutil.rmtree(bench.out, ignore_errors=True)
     reshard(tiny)
-    contenders = {f"reshard {' '.join(options)}": lambda: reshard(source), "cp and sync": copy}
+    title = f"reshard {source.name} {' '.join(options)}"
+    contenders = {title: lambda: reshard(source), "cp and sync": copy}
     resharding, copying = bench.medians(source, contenders)
     extra = (max(peaks) - peaks[0]) / MIB
     print(
@@ -116,15 +118,15 @@ def main() -> None:
     build = Path(os.environ.get("TPLOAD_BUILD_DIR", Path(__file__).resolve().parents[1] / "build"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--to", choices=["ranks", "hf", "meta"], default="ranks")
-    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=3)
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=5)
     parser.add_argument("--scratch", default=tempfile.gettempdir(), help="a folder on a real disk")
     arguments = parser.parse_args()
-    print(f"{LLAMA_1B.tensor_bytes() / 1e9:.2f} GB of bf16, warm cache, one process\n", flush=True)
+    print(f"{LLAMA_1B.tensor_bytes() / 1e9:.2f} GB of bf16, warm cache\n", flush=True)
 
     with tempfile.TemporaryDirectory(prefix="tpload-bench-", dir=arguments.scratch) as folder:
         scratch = Path(folder)
         bench = Bench(build / "tpload", scratch, arguments.repeats, 2 * LLAMA_1B.tensor_bytes())
-        source, tiny, saved = scratch / "source", scratch / "tiny", scratch / "saved"
+        source, tiny, saved = scratch / "llama", scratch / "tiny", scratch / "saved"
         write_checkpoint(source, LLAMA_1B, "safetensors", 1)
         write_checkpoint(tiny, TINY, "safetensors", 1)
         options = ["--to", arguments.to, "--tp", "1" if arguments.to == "hf" else "4"]
@@ -135,6 +137,11 @@ def main() -> None:
         seconds_of([bench.tpload, "verify", source, saved])
         shutil.rmtree(source)
         compare_with_plain_load(bench, saved)
+        shutil.rmtree(saved)
+
+        # Meta's format holds only Llamas.
+        if arguments.to != "meta":
+            compare_with_copy(bench, write_hybrid(scratch / "qwen3_next"), tiny, options)
 
 
 if __name__ == "__main__":

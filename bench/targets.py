@@ -44,9 +44,9 @@ def _speedup(result: Result, other: str, least: float) -> Target:
 
 def host_targets(results: dict[str, Result]) -> Iterator[Target]:
     for key, most, peer, least in [
-        ("warm", 1.3, SAFETENSORS, 3.5),
-        ("merge", 1.3, TORCH_LOAD, 3.5),
-        ("cast", 1.6, SAFETENSORS, 4),
+        ("warm", 1.15, SAFETENSORS, 3.5),
+        ("merge", 1.15, TORCH_LOAD, 3.5),
+        ("cast", 1.3, SAFETENSORS, 4),
     ]:
         if result := results.get(key):
             yield _over_limit(result, most)
@@ -55,9 +55,9 @@ def host_targets(results: dict[str, Result]) -> Iterator[Target]:
     if result := results.get("cold"):
         yield _speedup(result, Limit.name, 0.9)
     if result := results.get("exchange"):
-        yield _over_limit(result, 2)
+        yield _over_limit(result, 1.3)
     for key, base, bound in [
-        ("experts", "large-experts", 2),
+        ("experts", "large-experts", 1.3),
         ("experts", "tenth-tensors", 11),
         ("warm", "tenth-bytes", 11),
     ]:
