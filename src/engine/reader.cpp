@@ -213,8 +213,7 @@ bool Reader::read_in_place(const View& window, const Outlet& outlet) {
 /// A cached band of whole rows goes straight to the places of its columns, if they are wide enough.
 bool Reader::scatter_rows(const View& window, const Outlet& outlet) {
   constexpr int64_t kNarrowestRun = kKiB;
-  if (access_ != Access::cached || window.box.ndim() != 2 || !window.is_dense())
-    return false;
+  if (access_ != Access::cached || window.box.ndim() != 2 || !window.is_dense()) return false;
   const int64_t rows = window.box.shape[0];
   const int64_t columns = std::ssize(outlet.destinations);
   if (rows * columns > IOV_MAX) return false;

@@ -90,7 +90,8 @@ Mover::Mover(Job& job, std::shared_ptr<MemoryFile> own, const std::vector<Source
 const MemoryFile* Mover::prepare_own_tensors(int gpu) {
   if (!own_tensors_) return nullptr;
   const std::vector<int> gpus = own_tensors_->gpus();
-  if (observer_ == nullptr && std::ranges::count(gpus, gpu) == std::ssize(gpus)) return own_tensors_.get();
+  if (observer_ == nullptr && std::ranges::count(gpus, gpu) == std::ssize(gpus))
+    return own_tensors_.get();
   for (const int each : gpus) {
     if (each >= 0 && !taps_.contains(each)) taps_.emplace(each, open_device(each));
   }

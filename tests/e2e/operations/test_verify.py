@@ -150,6 +150,24 @@ def test_verified_load_of_a_whole_checkpoint_passes(folder, tmp_path, device, op
     assert "Verified" in outcome.stdout
 
 
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (2, ("--io", "cached")),
+        (2, ("--io", "cached", "--exchange", "always")),
+        (2, ("--io", "direct", "--dtype", "fp32")),
+        (4, ("--io", "cached", "--exchange", "never", "--dp", 2)),
+        (5, ("--io", "cached", "--dp", 5, "--dtype", "fp32")),
+    ],
+)
+def test_rows_that_are_read_in_place_are_verified(folder, tmp_path, ranks, options):
+    model, name = Llama(layers=1, ffn_multiple=12288), "model.layers.0.mlp.down_proj.weight"
+    saved = reshard(write_hf(folder, model), tmp_path / "saved")
+    try_load(saved, "--verify", *options, ranks=ranks).succeeded()
+    flip_bit(rank_file(saved, 0), data_ranges(rank_file(saved, 0))[name][-1] - 1)
+    try_load(saved, "--verify", *options, ranks=ranks).failed(1, name, "recorded digest")
+
+
 @pytest.mark.parametrize("dtype", ["auto", "fp32"])
 def test_load_catches_a_bit_flipped_in_the_exchange(folder, dtype):
     # So wide that half of it is a message of its own, and no other has that size.
