@@ -16,7 +16,7 @@ Holding holding_of(const Slot& slot) {
   if (holding.view.bytes() == 0) return holding;
   holding.portions = slot.region
                          ? portions_of(*slot.region)
-                         : std::vector<Portion>{{holding.view.box, holding.view.box.origin}};
+                         : std::vector<HeldPortion>{{holding.view.box, holding.view.box.origin}};
   return holding;
 }
 

@@ -292,14 +292,14 @@ void require_fit(const Findings& findings, const Checkpoint& checkpoint, bool st
 
 }  // namespace
 
-std::vector<Portion> portions_of(const Slot::Region& region) {
-  std::vector<Portion> portions(1);
+std::vector<HeldPortion> portions_of(const Slot::Region& region) {
+  std::vector<HeldPortion> portions(1);
   for (const std::vector<Range>& runs : region.runs) {
-    std::vector<Portion> longer;
+    std::vector<HeldPortion> longer;
     int64_t at = 0;
     for (const Range& run : runs) {
       if (run.size() == 0) continue;
-      for (Portion portion : portions) {
+      for (HeldPortion portion : portions) {
         portion.box.origin.push_back(run.begin);
         portion.box.shape.push_back(run.size());
         portion.at.push_back(at);
@@ -312,8 +312,8 @@ std::vector<Portion> portions_of(const Slot::Region& region) {
   return portions;
 }
 
-std::vector<Portion> portions_of(const Slicing& slicing, int tp_index) {
-  std::vector<Portion> portions;
+std::vector<HeldPortion> portions_of(const Slicing& slicing, int tp_index) {
+  std::vector<HeldPortion> portions;
   for (const Share& share : slicing.shares) {
     if (const Share::Holder* holder = share.holder(tp_index))
       portions.push_back({share.box, holder->at});

@@ -7,20 +7,20 @@
 namespace tpload {
 
 /// A box of a whole tensor, and where it starts in one rank's tensor.
-struct Portion {
+struct HeldPortion {
   Box box;
   Dims at;
 
   auto fields() { return std::tie(box, at); }
 };
 
-std::vector<Portion> portions_of(const Slot::Region& region);
-std::vector<Portion> portions_of(const Slicing& slicing, int tp_index);
+std::vector<HeldPortion> portions_of(const Slot::Region& region);
+std::vector<HeldPortion> portions_of(const Slicing& slicing, int tp_index);
 
 /// What one slot is to hold.
 struct Content {
   std::size_t tensor = 0;  ///< Into the checkpoint's tensors.
-  std::vector<Portion> portions;
+  std::vector<HeldPortion> portions;
   std::optional<Box> padding;
 
   /// The first slot of those that are one tensor with this one; often itself.

@@ -30,11 +30,11 @@ Slicing slicing_of(const Claims& claims, int seats) {
     slicing.shapes[seat] = wish.shape;
     slicing.is_wished_by[seat] = true;
     slicing.padding[seat] = wish.padding;
-    for (const Portion& portion : wish.portions) grid.add_edges(portion.box);
+    for (const HeldPortion& portion : wish.portions) grid.add_edges(portion.box);
   }
   std::map<Dims, Share> shares;
   for (const auto& [seat, wish] : claims) {
-    for (const Portion& portion : wish.portions) {
+    for (const HeldPortion& portion : wish.portions) {
       for (const Box& cell : grid.cells_of(portion.box)) {
         Share& share = shares.try_emplace(cell.origin, Share{cell}).first->second;
         share.holders.push_back({seat, translated(cell.origin, portion.box.origin, portion.at)});

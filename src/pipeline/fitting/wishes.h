@@ -19,7 +19,7 @@ struct WishKey {
 
 struct Wish {
   WishKey key;
-  std::vector<Portion> portions;
+  std::vector<HeldPortion> portions;
   Dims shape;
   std::optional<Box> padding;
   bool is_new = false;  ///< Whether it has yet to get its memory.

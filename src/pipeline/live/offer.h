@@ -13,7 +13,7 @@ inline constexpr const char* kTargetsWritten =
 struct Holding {
   std::vector<std::string> names;  ///< More than one for a tie.
   Dims whole_shape;
-  std::vector<Portion> portions;
+  std::vector<HeldPortion> portions;
   View view;  ///< Of the rank's tensor.
 
   /// Nothing says which part it is, so it is taken for the whole.
