@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,13 +11,21 @@ from torch import nn
 
 from tpload import _transformers
 from tpload._buffers import rebuild_buffers
-from tpload._conversions import Conversions, is_cast_on_the_way
+from tpload._conversions import Conversions
 from tpload._delivery import Delivery, Supplier
 from tpload._dtensor import is_dtensor, local_part, with_local_part
 from tpload._errors import RequestError
-from tpload._module import Member, members_of
+from tpload._module import Member, members_of, on_meta
 from tpload._results import Filled
-from tpload._slots import Slot, Stored, castable_named, describe, dtype_named, number_ties
+from tpload._slots import (
+    Slot,
+    Stored,
+    castable_named,
+    describe,
+    dtype_named,
+    is_cast_on_the_way,
+    number_ties,
+)
 
 
 class Filler:
@@ -41,7 +48,8 @@ class Filler:
         self._follow_mesh()
         convert = None if self._pretrained is None else self._convert
         delivery = Delivery(self._model, self._slots, convert)
-        with self._showing_new_dtypes():
+        # A converter may cast to the dtype that it finds in the model.
+        with on_meta(self._new_dtypes()):
             self._result = delivery.run(supply, self._options, strict=self._strict)
         for name in delivery.written:
             if not self._members[name].tensor.is_inference():
@@ -74,21 +82,9 @@ class Filler:
             for slot, tie in zip(slots, ties, strict=True)
         ]
 
-    @contextlib.contextmanager
-    def _showing_new_dtypes(self) -> Iterator[None]:
-        """A converter may cast to the dtype that it finds in the model."""
-        dtypes = {slot.name: dtype_named(slot.dtype) for slot in self._slots}
-        changed = [
-            each for each in self._members.values() if each.tensor.dtype != dtypes[each.name]
-        ]
-        try:
-            for member in changed:
-                absent = torch.empty(member.tensor.shape, dtype=dtypes[member.name], device="meta")
-                member.put(member.successor(absent))
-            yield
-        finally:
-            for member in changed:
-                member.put(member.tensor)
+    def _new_dtypes(self) -> list[tuple[Member, torch.dtype]]:
+        wanted = [(self._members[slot.name], dtype_named(slot.dtype)) for slot in self._slots]
+        return [(member, dtype) for member, dtype in wanted if member.tensor.dtype != dtype]
 
     def _convert(self, stored: list[Stored], is_as_held: bool) -> tuple[Conversions, list[Slot]]:
         dtypes = {
@@ -117,6 +113,7 @@ class Filler:
 
     def _take(self, tensors: dict[str, torch.Tensor]) -> None:
         """What went to disk stays on meta, in the dtype to which accelerate will cast it."""
+        self._require_one_value_each(tensors)
         successors: dict[int, torch.Tensor] = {}
         for name, tensor in tensors.items():
             member = self._members[name]
@@ -127,6 +124,18 @@ class Filler:
             if id(tensor) not in successors:
                 successors[id(tensor)] = member.successor(with_local_part(member.tensor, tensor))
             self._replacements.append((member, successors[id(tensor)]))
+
+    def _require_one_value_each(self, tensors: dict[str, torch.Tensor]) -> None:
+        """A tie can come undone, but a module under two names has one place for each tensor."""
+        firsts: dict[tuple[int, str], str] = {}
+        for name, tensor in tensors.items():
+            member = self._members[name]
+            first = firsts.setdefault((id(member.owner), member.attribute), name)
+            if _are_known_to_differ(tensors[first], tensor):
+                raise RequestError(
+                    f"{name!r} and {first!r} are one tensor of one module here, and come with "
+                    "different values; give each name a module of its own"
+                )
 
     def _follow_mesh(self) -> None:
         """A new DTensor belongs on its mesh's kind of device."""
@@ -147,6 +156,12 @@ class Filler:
             if self._is_hollow and not member.is_persistent and not member.tensor.is_meta
         ]
         self._replacements += [(member, each.to(device)) for member, each in kept + self._rebuilt]
+
+
+def _are_known_to_differ(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b or a.is_meta or b.is_meta or a.dtype != b.dtype:
+        return False
+    return not torch.equal(*(each.cpu().flatten().view(torch.uint8) for each in (a, b)))
 
 
 def _built_in(model: Any, slots: list[Slot]) -> str | None:

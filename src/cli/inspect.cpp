@@ -6,9 +6,7 @@
 #include "core/byte_size.h"
 #include "core/lists.h"
 #include "core/text.h"
-#include "formats/checkpoint_path.h"
 #include "operations/inspect/inspect.h"
-#include "pipeline/settings.h"
 #include "placement/division.h"
 
 namespace tpload {
@@ -71,10 +69,8 @@ Table summary_table(const Checkpoint& checkpoint) {
 }
 
 void run_inspect(const Command& command) {
-  LocalStorage storage;
-  const Checkpoint checkpoint = open_checkpoint(
-      storage, resolve_checkpoint_path(command.checkpoint), open_settings(command.options));
-  for (const std::string& warning : checkpoint.overlay_warnings) print_warning(warning);
+  const Checkpoint checkpoint = inspect_checkpoint(command.checkpoint, command.options);
+  for (const std::string& warning : warnings_of(checkpoint)) print_warning(warning);
   if (command.flag("json")) {
     std::cout << inspection_json(checkpoint);
   } else {

@@ -6,7 +6,6 @@
 
 #include "device/cast.h"
 #include "device/host_memory.h"
-#include "formats/checkpoint_path.h"
 #include "job/launcher.h"
 #include "job/runtimes.h"
 #include "operations/inspect/architecture_view.h"
@@ -14,7 +13,6 @@
 #include "operations/load/model_description.h"
 #include "operations/transfer/transfer.h"
 #include "pipeline/option_table.h"
-#include "pipeline/settings.h"
 #include "python/caller.h"
 #include "python/conversions.h"
 #include "python/group_peers.h"
@@ -91,12 +89,13 @@ Transferred transfer(Job& job, const nb::object& given, const Settings& settings
   return without_gil([&] { return transfer_weights(job, party, options, python_caller()); });
 }
 
-void save(Job& job, const Origin& origin, const nb::object& slots, const nb::bytes& folder,
-          const Settings& settings, bool force) {
+std::vector<std::string> save(Job& job, const Origin& origin, const nb::object& slots,
+                              const nb::bytes& folder, const Settings& settings, bool force) {
   const std::vector<Slot> tensors = to_slots(slots);
   const std::string path = from_bytes(folder);
   const Options options = to_options(settings);
-  without_gil([&] { save_weights(job, origin, tensors, path, options, force, python_caller()); });
+  return without_gil(
+      [&] { return save_weights(job, origin, tensors, path, options, force, python_caller()); });
 }
 
 std::string plan_json(const nb::bytes& checkpoint, const Settings& settings) {
@@ -108,11 +107,7 @@ std::string plan_json(const nb::bytes& checkpoint, const Settings& settings) {
 std::string inspect_json(const nb::bytes& checkpoint, const Settings& settings) {
   const std::string path = from_bytes(checkpoint);
   const Options options = to_options(settings);
-  return without_gil([&] {
-    LocalStorage storage;
-    return inspection_json(
-        open_checkpoint(storage, resolve_checkpoint_path(path), open_settings(options)));
-  });
+  return without_gil([&] { return inspection_json(inspect_checkpoint(path, options)); });
 }
 
 int64_t staging_bytes(const Settings& settings) { return to_options(settings).staging; }

@@ -11,7 +11,7 @@ namespace tpload {
 namespace {
 
 /// The process may change its working folder before it saves.
-Checkpoint with_absolute_paths(Checkpoint checkpoint) {
+void make_paths_absolute(Checkpoint& checkpoint) {
   std::error_code error;
   const std::filesystem::path here = std::filesystem::current_path(error);
   const auto make_absolute = [&](std::string& path) {
@@ -19,7 +19,6 @@ Checkpoint with_absolute_paths(Checkpoint checkpoint) {
   };
   make_absolute(checkpoint.folder);
   for (SourceFile& file : checkpoint.files) make_absolute(file.path);
-  return checkpoint;
 }
 
 }  // namespace
@@ -30,12 +29,8 @@ Loaded load_weights(Job& job, const std::string& path, const Options& options,
   Pipeline pipeline(job, path, options, {.caller = caller});
   pipeline.run();
   Loaded loaded{.report = pipeline.report(), .device_map = pipeline.device_map()};
-  Origin origin{with_absolute_paths(pipeline.checkpoint()),
-                pipeline.placement(),
-                job.rank(),
-                pipeline.own_gpu(),
-                {},
-                pipeline.checks()};
+  Origin origin{.rank = job.rank(), .gpu = pipeline.own_gpu(), .checked = pipeline.checks()};
+  loaded.tensors.reserve(pipeline.held().size());
   for (const HeldTensor& held : pipeline.held()) {
     const LogicalTensor& stored = pipeline.checkpoint().tensors[held.index];
     const auto& [base, view] = held.memory;
@@ -43,6 +38,8 @@ Loaded load_weights(Job& job, const std::string& path, const Options& options,
     for (const auto& tie : stored.ties) loaded.tensors.back().names.push_back(tie.name);
     origin.held.push_back(held.index);
   }
+  pipeline.hand_over(origin.checkpoint, origin.placement);
+  make_paths_absolute(origin.checkpoint);
   loaded.origin = std::make_shared<const Origin>(std::move(origin));
   return loaded;
 }
@@ -74,10 +71,14 @@ LoadSummary load_and_save(Job& job, const std::string& path, const Options& opti
   // That finds damage before anything is written.
   if (output && !checkpoint.recorded_digests.empty()) pipeline.insist_on_check();
   pipeline.run();
-  if (output)
-    save_ranks(job, checkpoint, placement, pipeline.held(), pipeline.checks(), options.staging,
-               *output);
-  return {pipeline.report(), placement.mesh, checkpoint.saved_tp, std::ssize(placement.tensors),
+  std::vector<std::string> of_saving;
+  if (output) {
+    of_saving = save_ranks(job, checkpoint, placement, pipeline.held(), pipeline.checks(),
+                           options.staging, *output);
+  }
+  Report report = pipeline.report();
+  std::ranges::move(of_saving, std::back_inserter(report.warnings));
+  return {std::move(report), placement.mesh, checkpoint.saved_tp, std::ssize(placement.tensors),
           placement.model_dtype};
 }
 
