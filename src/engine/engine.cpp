@@ -88,7 +88,6 @@ void Engine::run(const std::function<void(const Status&)>& watch) {
       direct_reads = nullptr;
       parts_.timeline.add("read", began_at, 1);
     }
-    direct_reads_are_done_ = !direct_reads;
     const bool advanced = advance_lanes();
     const bool zeroed = is_done(zeroing);
     const bool reading = direct_reads || any_lane_at(Step::reading);
@@ -129,7 +128,7 @@ bool Engine::next_round_may_start() const {
            lane.round < (lane.is_local ? plan_.local_rounds.data() + round.local_rounds_awaited
                                        : plan_.rounds.data() + round.rounds_awaited);
   };
-  return direct_reads_are_done_ && next_local_round_ >= round.local_rounds_awaited &&
+  return next_local_round_ >= round.local_rounds_awaited &&
          std::ranges::none_of(lanes_, is_awaited);
 }
 

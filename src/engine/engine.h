@@ -99,7 +99,6 @@ class Engine {
   std::deque<Lane> lanes_;  ///< Those in use come first, in the order of their rounds.
   std::size_t next_local_round_ = 0;
   std::size_t next_round_ = 0;
-  bool direct_reads_are_done_ = false;
   std::atomic<int64_t> bytes_read_ = 0;
 };
 

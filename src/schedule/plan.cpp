@@ -26,7 +26,7 @@ class PlanWriter {
  public:
   PlanWriter(const PlanRequest& request, int rank)
       : request_(request), mesh_(request.mesh), rank_(rank), keeper_(request) {
-    if (!request.stage_everything) plan_.direct_reads.reserve(request.demands.size());
+    if (reads_directly()) plan_.direct_reads.reserve(request.demands.size());
   }
 
   void add(const Chunk& chunk) {
@@ -35,10 +35,10 @@ class PlanWriter {
       if (round) add_receipts(chunk, *round);
     } else if (round) {
       add_staged_read(chunk, drafts_[*round]);
-    } else if (request_.stage_everything) {
-      add_local_read(chunk);
-    } else {
+    } else if (reads_directly()) {
       add_read(chunk, plan_.direct_reads);
+    } else {
+      add_local_read(chunk);
     }
   }
 
@@ -61,6 +61,11 @@ class PlanWriter {
   }
 
  private:
+  /// Direct reads end all at once, so a relay could not start until the last of them.
+  bool reads_directly() const {
+    return !request_.stage_everything && !(request_.exchange && request_.relays);
+  }
+
   /// Where a region lands in this rank's tensor, if it holds it.
   std::optional<Dims> place_of(const Chunk& chunk, const Region& region) const {
     const Share::Holder* holder = request_.demands[chunk.slot].holder(mesh_, *region.share, rank_);

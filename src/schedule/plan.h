@@ -54,8 +54,7 @@ struct Round {
   /// is a send. They are borrowed from the plan.
   std::span<const Receipt> relayed;
 
-  /// Those are in place after the direct reads, and so many of the plan's first rounds of each
-  /// kind.
+  /// Those are in place after so many of the plan's first rounds of each kind.
   std::size_t rounds_awaited = 0;
   std::size_t local_rounds_awaited = 0;
 };
@@ -72,7 +71,7 @@ struct Plan {
   Plan& operator=(Plan&&) = default;
 
   std::vector<Read> direct_reads;   ///< These need no staging, and may run at any time.
-  std::vector<Round> local_rounds;  ///< The same for a GPU: rounds that have only reads.
+  std::vector<Round> local_rounds;  ///< The same for a GPU or a relay: they have only reads.
   std::vector<Round> rounds;        ///< In order of number.
   std::vector<Padding> padding;
 

@@ -252,8 +252,10 @@ class Simulation {
     Outbox outbox;
     writer_ = {};
     for (const Read& direct : plan.direct_reads) read(rank, direct, outbox);
-    EXPECT_TRUE(job_.request.stage_everything ? plan.direct_reads.empty()
-                                              : plan.local_rounds.empty());
+    const PlanRequest& request = job_.request;
+    EXPECT_TRUE(request.stage_everything || (request.exchange && request.relays)
+                    ? plan.direct_reads.empty()
+                    : plan.local_rounds.empty());
     for (const Round& round : plan.local_rounds) {
       expect_landings_apart(round);
       writer_ = {Writer::Kind::local_round,
@@ -330,7 +332,7 @@ class Simulation {
     EXPECT_TRUE(round.reads.empty());
     EXPECT_LE(round.rounds_awaited, static_cast<std::size_t>(&round - plan.rounds.data()));
     EXPECT_LE(round.local_rounds_awaited, plan.local_rounds.size());
-    const std::array awaited{std::size_t{1}, round.local_rounds_awaited, round.rounds_awaited};
+    const std::array awaited{std::size_t{0}, round.local_rounds_awaited, round.rounds_awaited};
     Outbox outbox;
     for (const Receipt& part : round.relayed) {
       EXPECT_EQ(part.view.dtype, job_.request.demands[part.slot].dtype);
