@@ -7,10 +7,12 @@ through its store, and weights in host memory over gloo connections of our own.
 from __future__ import annotations
 
 import contextlib
+import re
 import struct
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from tpload._attempt import Attempt
+from tpload._errors import Error
 from tpload._turns import Turns
 
 GIVE_UP_SECONDS = 2
@@ -50,6 +53,13 @@ def drop_connections() -> None:
     with _GROUPS_LOCK:
         for _, _, kept in _GROUPS.values():
             kept.clear()
+
+
+def _own_connection(store: Any) -> Any:
+    try:
+        return store.clone()
+    except RuntimeError:  # A store of the caller's own making may have no such method.
+        return store
 
 
 class GroupLink:
@@ -144,6 +154,7 @@ class Gloo:
         self._thread = ThreadPoolExecutor(1, "tpload-gloo")
         self._abandoned = threading.Event()
         self._connected: Future[Connection] | None = None
+        self._fault = ""
 
     def connect(self) -> None:
         if self._connected is None:
@@ -196,7 +207,8 @@ class Gloo:
             raise RuntimeError("another rank gave up before gloo was connected")
         if kept and not self.store.check(["gloo/new"]):
             return kept
-        store = PrefixStore("gloo", self.store)
+        # While gloo waits in a TCPStore, nobody else gets to use that connection to it.
+        store = PrefixStore("gloo", _own_connection(self.store))
         backend = dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
         return Connection(self.store.get("gloo/new"), self._timeout, backend)
 
@@ -204,10 +216,28 @@ class Gloo:
         if self._abandoned.is_set() or self._connected is None:
             return
         gloo = self._connected.result().backend
-        works = [
-            start([torch.frombuffer(buffer, dtype=torch.uint8)], peer, 0)
-            for start, messages in ((gloo.recv, receives), (gloo.send, sends))
-            for peer, buffer in messages
-        ]
-        for work in works:
-            work.wait()
+        # A peer would take a later message for the failed one, and gloo aborts if it is longer.
+        if self._fault:
+            raise Error(self._fault)
+        works = []
+        for start, messages in ((gloo.recv, receives), (gloo.send, sends)):
+            for peer, buffer in messages:
+                with self._talking_to(peer):
+                    tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+                    works.append((peer, start([tensor], peer, 0)))
+        for peer, work in works:
+            with self._talking_to(peer):
+                work.wait()
+
+    @contextlib.contextmanager
+    def _talking_to(self, peer: int) -> Iterator[None]:
+        """Gloo's own errors name no rank, and have a source line before and advice after them."""
+        try:
+            yield
+        except RuntimeError as error:
+            cause = re.sub(r"^\[.*?\] ", "", str(error)).partition(". ")[0]
+            self._fault = (
+                f"the connection with rank {peer} failed: {cause}; "
+                "check that every rank is alive and can reach the others"
+            )
+            raise Error(self._fault) from error

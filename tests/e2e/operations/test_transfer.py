@@ -1,9 +1,11 @@
 """Live tensors from one mesh to another, on real gloo ranks."""
 
 import gc
+import itertools
 import os
 import random
 import signal
+import time
 import weakref
 
 import pytest
@@ -303,6 +305,8 @@ def with_a_lost_rank(fault, phase, words):
                 signal.pause()
             os._exit(0)
 
+    # A first target imports much, which a busy machine does not do within the short timeout.
+    tpload.transfer({"w": whole[0]}, {"w": torch.zeros_like(whole[0])} if rank == 2 else None)
     if rank == 1:  # It is gone for good, once the others have had the time to notice.
         signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
         signal.alarm(12)
@@ -323,6 +327,29 @@ def with_a_lost_rank(fault, phase, words):
 )
 def test_a_lost_rank(fault, phase, words):
     on_gloo_ranks(3, with_a_lost_rank, fault, phase, words)
+
+
+def with_one_failed_send():
+    sends = itertools.count()
+
+    class Gloo(dist.ProcessGroupGloo):
+        def send(self, *arguments):
+            if next(sends) == 0:
+                time.sleep(0.2)  # Meanwhile the next rounds queue up behind this one.
+                raise RuntimeError("[pair.cc:1] Connection reset by peer. More advice.")
+            return super().send(*arguments)
+
+    dist.ProcessGroupGloo = Gloo
+    source = {"w": torch.ones(600, 4096)} if dist.get_rank() == 0 else None
+    target = None if source else {"w": torch.zeros(600, 4096)}
+    words = r"rank 0 .*: the connection with rank 1 failed: Connection reset by peer; check"
+    with pytest.raises(tpload.Error, match=words):
+        tpload.transfer(source, target, staging="1MiB")
+    assert next(sends) == (1 if source else 0)
+
+
+def test_a_failed_send_names_the_peer_and_no_later_one_takes_its_place():
+    on_gloo_ranks(2, with_one_failed_send)
 
 
 def within_staging():
