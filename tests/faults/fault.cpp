@@ -15,6 +15,7 @@ namespace {
 
 constexpr unsigned kPauseSeconds = 3;
 
+std::atomic<bool> is_armed = true;
 std::atomic<long> calls_at_point = 0;
 std::atomic<bool> has_struck = false;
 std::atomic<bool> has_paused = false;
@@ -60,9 +61,10 @@ bool has_effect(std::string_view effect) {
   return setting("FAULT_EFFECT").find(effect) != std::string_view::npos;
 }
 
-bool is_under(std::string_view effect) { return has_struck && has_effect(effect); }
+bool is_under(std::string_view effect) { return is_armed && has_struck && has_effect(effect); }
 
 bool strikes(std::string_view point, const char* file) {
+  if (!is_armed) return false;
   if (!setting("FAULT_CENSUS").empty())
     log_line("call %.*s\n", static_cast<int>(point.size()), point.data());
   if (point != setting("FAULT_POINT")) return false;
@@ -74,7 +76,19 @@ bool strikes(std::string_view point, const char* file) {
     has_paused = true;
   }
   if (has_effect("slow")) usleep(2000);
-  return has_effect("error") || (has_effect("transient") && since < 2);
+  return has_effect("error") || (has_effect("transient") && since < 2) ||
+         (has_effect("once") && since == 0);
 }
+
+void fault_arm() {
+  calls_at_point = 0;
+  has_struck = has_paused = false;
+  log_start();
+  is_armed = true;
+}
+
+void fault_disarm() { is_armed = false; }
+
+bool fault_strikes(const char* point) { return strikes(point); }
 
 }  // namespace tpload::faults

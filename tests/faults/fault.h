@@ -13,6 +13,7 @@
 //
 //   error       this call and all later ones fail
 //   transient   this call and the next fail
+//   once        this call alone fails
 //   short       reads give at most 4 KiB from now on
 //   slow        calls take 2 ms longer from now on, and the checkpoint seems to lie on NFS
 //   truncate    the weight files are really cut to 1 KiB
@@ -33,5 +34,16 @@ bool has_effect(std::string_view effect);
 
 /// Empty if it is not set.
 std::string_view setting(const char* name);
+
+// For a process that meets one fault after another, and finds these by name.
+extern "C" {
+
+/// Starts afresh, by the environment as it now is.
+void fault_arm();
+void fault_disarm();
+
+/// `strikes`, for a point in the program's own code.
+bool fault_strikes(const char* point);
+}
 
 }  // namespace tpload::faults

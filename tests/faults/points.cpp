@@ -133,6 +133,11 @@ int fsync(int descriptor) {
   return real(fsync, "fsync")(descriptor);
 }
 
+int MPI_Init(int* argc, char*** argv) {
+  int given = 0;
+  return MPI_Init_thread(argc, argv, MPI_THREAD_SINGLE, &given);
+}
+
 int MPI_Init_thread(int* argc, char*** argv, int wanted, int* given) {
   strikes("init");
   const int code = PMPI_Init_thread(argc, argv, wanted, given);

@@ -116,12 +116,12 @@ def through_the_command(root):
 
 def through_a_library(root, *program):
     for rank in range(RANKS):
-        requests = [request_of(root, *case, rank) for case in CASES]
-        (root / f"calls.{rank}.in").write_text(json.dumps(requests))
+        requests = [json.dumps(request_of(root, *case, rank)) for case in CASES]
+        (root / f"calls.{rank}.in").write_text("\n".join(requests))
     output_of(*mpirun(RANKS), *program, root / "calls", cwd=Path(__file__).parents[1])
-    first, *others = [json.loads(path.read_text()) for path in root.glob("calls.*.out")]
+    first, *others = [path.read_text() for path in root.glob("calls.*.out")]
     assert others == [first] * (RANKS - 1)
-    return dict(zip(CASES, first, strict=True))
+    return dict(zip(CASES, map(json.loads, first.splitlines()), strict=True))
 
 
 DOORS = {

@@ -61,13 +61,22 @@ class Trial:
     """From the last fault until the launcher had ended."""
 
 
-def rank_command(arguments, source, log, fault=None, environment=None):
+def injector():
     library = BUILD / "faults" / "libinjected_fault.so"
     if not library.exists():
         pytest.skip(f"the build has no {library.name}: it needs MPI and TPLOAD_BUILD_TESTS=ON")
-    settings = {"LD_PRELOAD": library, "FAULT_SOURCE": source.resolve(), "FAULT_LOG": log}
+    return library
+
+
+def fault_settings(source, log, fault):
+    settings = {"FAULT_SOURCE": source.resolve(), "FAULT_LOG": log}
     if fault:
         settings |= {f"FAULT_{name.upper()}": value for name, value in vars(fault).items()}
+    return settings
+
+
+def rank_command(arguments, source, log, fault=None, environment=None):
+    settings = {"LD_PRELOAD": injector()} | fault_settings(source, log, fault)
     assignments = (f"{name}={value}" for name, value in (settings | (environment or {})).items())
     # A shell that starts the tests in the background has them ignore SIGINT.
     return ["env", "--default-signal=INT", *assignments, BUILD / "tpload", *arguments]

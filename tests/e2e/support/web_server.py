@@ -29,8 +29,12 @@ def require_s3_server():
 
 
 def isolate(patch):
-    """No setting of the developer's own may lead a test to another host, or lend it a key."""
     require_remote_stores()
+    forget_own_settings(patch)
+
+
+def forget_own_settings(patch):
+    """No setting of the developer's own may lead a test to another host, or lend it a key."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "HF_", "HUGGING")) or name.lower().endswith("_proxy"):
             patch.delenv(name)

@@ -1,0 +1,1 @@
+"""Seeded faults: a scene (files, stores, transfers) is played through a door."""
