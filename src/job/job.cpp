@@ -266,8 +266,8 @@ Error Job::fail(const Error& error) {
       failures_.emplace_back(0, error);
       settle_failures();
     }
-  } catch (const Error&) {
-    // The network has failed too, so each rank must speak for itself.
+  } catch (const std::exception&) {
+    // The network has failed too, or there is no memory for a letter: each rank speaks for itself.
     conclude(own_failure(error), true);
   }
   return verdict_.value();

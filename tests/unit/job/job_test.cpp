@@ -85,6 +85,30 @@ TEST(LibraryJobs, AFailureIsThrownWhileRankZeroIsStuck) {
   EXPECT_THAT(errors, Each(testing::MatchesRegex("rank 2 on .*: disk gone")));
 }
 
+/// Rank 0 of two, with no memory for the letter that awaits it.
+class StarvedPeers final : public Peers {
+ public:
+  explicit StarvedPeers(std::string& last_posted) : last_posted_(last_posted) {}
+
+  int rank() const override { return 0; }
+  int size() const override { return 2; }
+  void post(int /*peer*/, std::string bytes) override { last_posted_ = std::move(bytes); }
+  std::optional<Letter> poll() override { throw std::bad_alloc(); }
+  Transport& transport() override { throw std::bad_alloc(); }
+  bool close() noexcept override { return true; }
+
+ private:
+  std::string& last_posted_;
+};
+
+TEST(LibraryJobs, MemoryThatRunsOutWhileAFailureIsSettledEndsInAnError) {
+  std::string told;
+  Job job(std::make_unique<StarvedPeers>(told), 60, {});
+  const auto names_it = AllOf(HasSubstr("rank 0 on "), HasSubstr("out of host memory"));
+  EXPECT_THAT([&] { job.run([] {}); }, testing::ThrowsMessage<Error>(names_it));
+  EXPECT_THAT(told, names_it);
+}
+
 TEST(Watch, TimeInWhichRankZeroWasStoppedIsNotTheOthersSilence) {
   constexpr double kTimeout = 0.2;
   Watch watch(2, kTimeout);
