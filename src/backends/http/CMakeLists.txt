@@ -15,8 +15,8 @@ endif()
 
 # A library of its own, so that local loads neither need libcurl nor wait for it.
 add_library(tpload_http SHARED
-  client.cpp hub_store.cpp remote_file.cpp remote_store.cpp remote_stores.cpp retries.cpp url.cpp
-  web_store.cpp
+  client.cpp hub_store.cpp remote_file.cpp remote_store.cpp remote_stores.cpp reply.cpp
+  retries.cpp url.cpp web_store.cpp
   s3/aws_credentials.cpp s3/aws_settings.cpp s3/s3_store.cpp)
 set_target_properties(tpload_http PROPERTIES BUILD_RPATH "$ORIGIN" UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(tpload_http PRIVATE tpload_core CURL::libcurl pugixml::pugixml)

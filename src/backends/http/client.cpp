@@ -179,13 +179,7 @@ class Exchange {
   }
 
   bool take_header(std::string_view line) {
-    if (line.starts_with("HTTP/")) reply_.headers.clear();
-    const std::size_t colon = line.find(':');
-    const std::size_t begin = line.find_first_not_of(" \t\r\n", colon + 1);
-    if (colon == std::string_view::npos || begin == std::string_view::npos) return true;
-    std::string name(line.substr(0, colon));
-    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-    reply_.headers[name] = line.substr(begin, line.find_last_not_of(" \t\r\n") + 1 - begin);
+    reply_.take_header(line);
     return true;
   }
 
@@ -239,11 +233,6 @@ class Exchange {
 };
 
 }  // namespace
-
-std::string Reply::header(const std::string& name) const {
-  const auto found = headers.find(name);
-  return found == headers.end() ? "" : found->second;
-}
 
 Reply send_once(const Request& request) {
   constexpr int kMostRedirects = 10;

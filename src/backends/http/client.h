@@ -32,6 +32,9 @@ struct Reply {
 
   bool succeeded() const { return fault.empty() && status / 100 == 2; }
 
+  /// One line of the head. A status line starts it anew.
+  void take_header(std::string_view line);
+
   /// Empty if there is none.
   std::string header(const std::string& name) const;
 };
