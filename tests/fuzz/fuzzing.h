@@ -25,8 +25,19 @@ void allow_refusal(const Work& work) {
     // `printable` also drops what looks like a URL's query, which is harmless on a terminal.
     std::string message = error.what();
     std::ranges::replace(message, '/', '|');
-    require(printable(message) == message, "an error is safe on a terminal");
+    // The lines of a list are indented.
+    for (std::size_t at = 0; (at = message.find("\n  ", at)) != std::string::npos;)
+      message[at] = ' ';
+    if (printable(message) != message)
+      require(false, "an error is safe on a terminal, unlike: " + printable(message));
   }
+}
+
+/// The part of `input` before the next zero byte, which it takes off.
+inline std::string take_part(std::string_view& input) {
+  std::string part(input.substr(0, input.find('\0')));
+  input.remove_prefix(std::min(part.size() + 1, input.size()));
+  return part;
 }
 
 inline void require_inside(const FileContents& contents, Range bytes) {

@@ -1,16 +1,20 @@
 #!/usr/bin/env bash
 # usage: tests/fuzz/run.sh [SECONDS [FUZZER...]]
 # Fuzzes each parser for SECONDS of CPU time, 600 by default. Needs clang with libFuzzer, and the
-# .venv of tests/run.sh. Corpora, logs and failing inputs stay in build-fuzz/.
+# libraries and .venv of tests/run.sh. Corpora, logs and failing inputs stay in build-fuzz/.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 seconds=${1:-600}
 fuzzers=("${@:2}")
-((${#fuzzers[@]} > 0)) || fuzzers=(safetensors pickle torch_save json)
+((${#fuzzers[@]} > 0)) || fuzzers=(safetensors pickle torch_save json settings folder offers remote)
 
 # shellcheck source=tests/sanitizers/build.sh
 source tests/sanitizers/build.sh
-CC=clang CXX=clang++ configure_sanitized build-fuzz fuzzer-no-link,address,undefined -O1
+version=
+if has_quick_compiler; then version=-22; fi
+# clang warns of calls inside g++ 12's own headers.
+CC=clang$version CXX=clang++$version configure_sanitized build-fuzz \
+  fuzzer-no-link,address,undefined "-O1 -Wno-deprecated-declarations"
 cmake --build build-fuzz --parallel "$(nproc)" --target "${fuzzers[@]/#/fuzz_}"
 .venv/bin/python tests/fuzz/seeds.py build-fuzz/corpus
 

@@ -15,6 +15,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from model_seeds import folder_seeds, offers_seeds, settings_seeds
+from remote_seeds import remote_seeds
 
 ROOT = Path(__file__).parents[2]
 SIZES = {"hidden_size": 16, "num_attention_heads": 4, "vocab_size": 32}
@@ -100,7 +102,8 @@ def json_seeds():
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "torch.distributed is")
-    for seeds in safetensors_seeds, pickle_seeds, torch_save_seeds, json_seeds:
+    of_files = safetensors_seeds, pickle_seeds, torch_save_seeds, json_seeds
+    for seeds in *of_files, settings_seeds, folder_seeds, offers_seeds, remote_seeds:
         folder = Path(sys.argv[1], seeds.__name__.removesuffix("_seeds"))
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds()):
