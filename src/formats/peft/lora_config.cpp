@@ -1,6 +1,7 @@
 #include "formats/peft/lora_config.h"
 
 #include <cmath>
+#include <limits>
 #include <set>
 
 #include "core/errors.h"
@@ -65,7 +66,9 @@ double read_rank(const LoraField& field) {
 
 double read_alpha(const LoraField& field) {
   if (!field.raw().is_number()) field.reject("expected a number");
-  return field.raw().get<double>();
+  const double alpha = field.raw().get<double>();
+  if (std::abs(alpha) > std::numeric_limits<float>::max()) field.reject("is too large for float32");
+  return alpha;
 }
 
 }  // namespace

@@ -31,6 +31,7 @@ REFUSED = {
     "an unknown key": (LORA, {"use_novelty": True}, 2, "use_novelty"),
     "a pattern of Python's own": (LORA, {"alpha_pattern": {"(?i)K_PROJ": 1}}, 1, "alpha_pattern"),
     "no alpha": (LORA, {"lora_alpha": None}, 1, "lora_alpha"),
+    "an infinite scale": (LORA, {"alpha_pattern": {"k_proj": -1e39}}, 1, "too large"),
     "another rank": (LORA, {"rank_pattern": {"k_proj": 3}}, 1, "gives it rank 3"),
     "the wrong way round": (LORA, {"fan_in_fan_out": True}, 1, "correct fan_in_fan_out"),
     "an unknown tensor": (LORA | {f"{KEY}.lora_E": torch.ones(2)}, {}, 2, "lora_E"),
