@@ -50,6 +50,7 @@ inline void require_inside(const FileContents& contents, Range bytes) {
 
 }  // namespace tpload
 
+// NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   tpload::allow_refusal([&] { tpload::fuzz({data, size}); });
   return 0;
