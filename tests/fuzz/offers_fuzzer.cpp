@@ -22,7 +22,7 @@ bool lies_in(const Box& box, const Dims& shape) {
 bool could_be_held(const Holding& holding) {
   const View& view = holding.view;
   const int axes = holding.whole_shape.size();
-  const auto fits = [&](const Portion& portion) {
+  const auto fits = [&](const auto& portion) {
     return lies_in(portion.box, holding.whole_shape) &&
            lies_in({portion.at, portion.box.shape}, view.box.shape);
   };
