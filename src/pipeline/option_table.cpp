@@ -116,7 +116,7 @@ std::span<const OptionSpec> option_specs() {
     shared_option(&Options::dtype_of, {placement, "dtype-of", "NAME=DTYPE", "Hold this module in another dtype; repeatable"}),
     shared_option(&Options::promote_trainable, {placement, "promote-trainable", "NAME", "Widen this module to fp32 for fine-tuning; repeatable"}),
     shared_option(&Options::model, {placement, "model", "NAME|FILE|none", "A built-in architecture, or a file of your own (default: detected)"}),
-    shared_option(&Options::layout, {placement, "layout", "native|hf|meta|vllm", "Names, fusing and row order of the result"}),
+    shared_option(&Options::layout, {placement, "layout", "native|hf|meta|megatron|vllm", "Names, fusing and row order of the result"}),
     shared_option(&Options::overlays, {placement, "overlay", "CKPT", "Apply another checkpoint, or a diff, on top; repeatable"}),
     shared_option(&Options::adapters, {placement, "adapter", "PATH", "Merge a PEFT LoRA adapter into the weights; repeatable"}),
     shared_option(&Options::device_map, {devices, "device-map", "STRATEGY|FILE", "auto, balanced, balanced_low_0, sequential, or a JSON map"}),
