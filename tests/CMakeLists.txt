@@ -33,6 +33,3 @@ add_subdirectory(backends/mpi)
 foreach(folder unit scale faults verify api stand_in)
   add_subdirectory(${folder})
 endforeach()
-
-add_executable(bench_fill ../bench/fill.cpp)
-target_link_libraries(bench_fill PRIVATE tpload_core)

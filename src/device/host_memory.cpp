@@ -59,7 +59,7 @@ Buffer map_host_memory(int64_t bytes) {
     const auto address = reinterpret_cast<std::intptr_t>(mapping);
     start += round_up(address, kHugePage) - address;
     // Without huge pages it is only slower. userfaultfd would save the kernel clearing them, but
-    // gives small pages, and takes nearly twice as long.
+    // gives small pages, and takes longer in all.
     madvise(start, round_down(bytes, kHugePage), MADV_HUGEPAGE);
   }
   return {start, [mapping, length](std::byte*) { munmap(mapping, length); }};

@@ -85,8 +85,8 @@ bool may_renumber_inodes(const std::string& path) {
          std::ranges::count(kRenumberingFileSystems, static_cast<unsigned>(system.f_type)) > 0;
 }
 
-/// A mapping would save a cast an eighth of its time, and a plain read nothing. But a mapped file
-/// that shrinks raises SIGBUS, which a library cannot own.
+/// It is never mapped: a mapped file that shrinks raises SIGBUS, which a library cannot own. That
+/// costs a cast at most an eighth of its time, and a plain read nothing.
 class LocalFile final : public File {
  public:
   // O_NONBLOCK keeps a named pipe from blocking the open, and means nothing to a regular file.
