@@ -112,6 +112,7 @@ class Runs:
             return
         result.reports.append(run.report)
         result.bytes_read = max(result.bytes_read, run.report["bytes_read"])
-        for rank in run.report["ranks"] if self.job.device == "cpu" else []:
+        # A checked run also saves the weights, which takes memory of its own.
+        for rank in run.report["ranks"] if self.job.device == "cpu" and run.held is None else []:
             overhead = rank["peak_rss"] - rank["bytes_placed"]
             result.overhead_bytes = max(result.overhead_bytes, overhead)
