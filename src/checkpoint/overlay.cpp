@@ -109,7 +109,6 @@ class Overlayer {
     apart.ties.clear();
     ties.erase(tie);
     append(std::move(apart));
-    declare_untied(base_.config);
   }
 
   void apply(LogicalTensor tensor, bool is_diff) {
@@ -178,9 +177,13 @@ void apply_overlay(Checkpoint& base, Checkpoint top, bool is_diff) {
         cat("the overlay in ", printable(top.folder), " changes no weight: its tensors, such as ",
             in_quotes(top.tensors.front().name), ", are only added under their own names"));
   }
+  const auto has_ties = [](const LogicalTensor& tensor) { return !tensor.ties.empty(); };
+  const bool had_ties = std::ranges::any_of(base.tensors, has_ties);
   for (const LogicalTensor& tensor : top.tensors) {
     if (tensor.rule >= 0) overlayer.untie(tensor.rule);
   }
+  // The config's one key speaks for all ties, and those that remain are stored only once.
+  if (had_ties && std::ranges::none_of(base.tensors, has_ties)) declare_untied(base.config);
   for (LogicalTensor& tensor : top.tensors) {
     for (Piece& piece : tensor.pieces) piece.file += first_file;
     for (Piece& piece : tensor.spare_copies) piece.file += first_file;
