@@ -51,8 +51,9 @@ def test_memory_stays_within_the_staging_whatever_the_file(tmp_path, options):
         _, report = load_slowly(source, tmp_path, "--staging", "64MiB", *options)
         return max(rank["peak_rss"] - rank["bytes_placed"] for rank in report["ranks"])
 
-    # Huge pages round the tensor and the buffers up, and MPI has buffers of its own.
-    assert overhead("2GiB", 2**15, 2**15) < overhead("tiny", 64, 64) + (64 + 16) * MIB
+    # Its columns are so narrow that they are exchanged, even from the page cache. Huge pages round
+    # the tensor and the buffers up, and MPI has buffers of its own.
+    assert overhead("2GiB", 2**17, 2**13) < overhead("tiny", 64, 64) + (64 + 16) * MIB
 
 
 @pytest.mark.long
