@@ -35,22 +35,6 @@ def write_checkpoint(folder: Path, model: Model, form: Format, files: int) -> Pa
     return folder
 
 
-def write_hybrid(folder: Path) -> Path:
-    """3 GB of a Qwen3-Next, with linear attention and experts, as transformers saves it."""
-    import transformers  # It takes seconds, and only this needs it.
-
-    config = transformers.AutoConfig.for_model(
-        "qwen3_next", num_hidden_layers=4, num_experts=96, num_key_value_heads=4, vocab_size=32768
-    )
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    weights = [Weight(name, tuple(each.shape), None) for name, each in model.state_dict().items()]
-    model.load_state_dict({each.name: each.values() for each in weights}, assign=True)
-    model.save_pretrained(folder)
-    os.sync()
-    return folder
-
-
 def _write_safetensors(folder: Path, model: Model, files: int) -> None:
     groups: list[list[Weight]] = [[] for _ in range(files)]
     total, done = model.tensor_bytes(), 0

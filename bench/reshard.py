@@ -13,8 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from checkpoints import write_checkpoint, write_hybrid
-from models import LLAMA_1B, TINY
+import torch
+import transformers
+
+from checkpoints import write_checkpoint
+from models import LLAMA_1B, TINY, Weight
 from page_cache import cache_state
 from priming import primed
 from results import MIB, verdict
@@ -24,6 +27,20 @@ MOST_EXTRA_MIB = 256
 MOST_COPY_RATIO = 1.15
 MOST_VERIFY_RATIO = 1.3
 TWO_RANKS = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+
+
+def write_hybrid(folder: Path) -> Path:
+    """3 GB of a Qwen3-Next, with linear attention and experts, as transformers saves it."""
+    config = transformers.AutoConfig.for_model(
+        "qwen3_next", num_hidden_layers=4, num_experts=96, num_key_value_heads=4, vocab_size=32768
+    )
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    weights = [Weight(name, tuple(each.shape), None) for name, each in model.state_dict().items()]
+    model.load_state_dict({each.name: each.values() for each in weights}, assign=True)
+    model.save_pretrained(folder)
+    os.sync()
+    return folder
 
 
 def seconds_of(*commands: list[str | Path]) -> float:
